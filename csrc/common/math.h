@@ -1,0 +1,56 @@
+// Integer arithmetic that the host and the device share.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define MMOPS_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define MMOPS_HOST_DEVICE inline
+#endif
+
+namespace mmops {
+
+template <class T>
+MMOPS_HOST_DEVICE constexpr T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+MMOPS_HOST_DEVICE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+MMOPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// 0 <= i < bound, in one comparison.
+MMOPS_HOST_DEVICE constexpr bool within(int64_t i, int64_t bound) { return uint64_t(i) < uint64_t(bound); }
+
+// The bits needed to write `value`.
+constexpr int bit_width(uint64_t value) { return value == 0 ? 0 : 64 - __builtin_clzll(value); }
+
+// The widest access that a thread can make, in bytes.
+constexpr int kWordBytes = 16;
+
+// The widest access that every address, pitch and length ORed into `bits` allows.
+constexpr int access_width(uint64_t bits) { return 1 << __builtin_ctzll(bits | kWordBytes); }
+
+// Division by a multiply and a shift. Both operands must be below 2^31.
+class Divisor {
+ public:
+  constexpr Divisor(uint32_t value = 1)
+      : value_(value),
+        shift_(bit_width(value - 1)),
+        magic_((((uint64_t(1) << shift_) - value) << 32) / value + 1) {}
+
+  MMOPS_HOST_DEVICE uint32_t value() const { return value_; }
+
+  MMOPS_HOST_DEVICE uint32_t quotient(uint32_t n) const {
+    return (uint32_t(uint64_t(n) * magic_ >> 32) + n) >> shift_;
+  }
+
+ private:
+  uint32_t value_, shift_, magic_;
+};
+
+}  // namespace mmops
