@@ -5,8 +5,17 @@
 
 #ifdef __CUDACC__
 #define MMOPS_HOST_DEVICE __host__ __device__ __forceinline__
+#define MMOPS_OUTLINED __host__ __device__ __noinline__
 #else
 #define MMOPS_HOST_DEVICE inline
+#define MMOPS_OUTLINED __attribute__((noinline))
+#endif
+
+// Before a loop that device code should not unroll.
+#ifdef __CUDA_ARCH__
+#define MMOPS_KEEP_LOOP _Pragma("unroll 1")
+#else
+#define MMOPS_KEEP_LOOP
 #endif
 
 namespace mmops {
@@ -25,6 +34,20 @@ MMOPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a +
 
 // 0 <= i < bound, in one comparison.
 MMOPS_HOST_DEVICE constexpr bool within(int64_t i, int64_t bound) { return uint64_t(i) < uint64_t(bound); }
+
+// The first i in [begin, end) for which `before(i)` is false, else `end`. It stays in range even if the
+// predicate is not monotonic, so it is safe on unchecked data.
+template <class Before>
+MMOPS_HOST_DEVICE int64_t partition_point(int64_t begin, int64_t end, Before before) {
+  while (begin < end) {
+    const int64_t middle = begin + (end - begin) / 2;
+    if (before(middle))
+      begin = middle + 1;
+    else
+      end = middle;
+  }
+  return begin;
+}
 
 // The bits needed to write `value`.
 constexpr int bit_width(uint64_t value) { return value == 0 ? 0 : 64 - __builtin_clzll(value); }

@@ -60,13 +60,23 @@ __device__ __forceinline__ uint4 load_part(const char* address, int begin, int e
   return {w[0], w[1], w[2], w[3]};
 }
 
-// Writes bytes [begin, end) of the aligned word at `address`.
+template <int kAt, int kBytes>
+__device__ __forceinline__ void store_aligned_parts(char* address, uint4 word, int begin, int end) {
+  if (begin <= kAt && kAt + kBytes <= end) {
+    Word<kBytes> parts[kWordBytes / kBytes];
+    memcpy(parts, &word, kWordBytes);
+    store(address + kAt, parts[kAt / kBytes]);
+  } else if constexpr (kBytes > 1) {
+    if (end <= kAt || kAt + kBytes <= begin) return;
+    store_aligned_parts<kAt, kBytes / 2>(address, word, begin, end);
+    store_aligned_parts<kAt + kBytes / 2, kBytes / 2>(address, word, begin, end);
+  }
+}
+
+// Writes bytes [begin, end) of the aligned word at `address`. Each store is the widest aligned one, so an
+// element is never written in two steps, which would tear it when two rows race for one place.
 __device__ __forceinline__ void store_part(char* address, uint4 word, int begin, int end) {
-  if (begin <= 0 && end >= kWordBytes) return store(address, word);
-  const uint32_t w[4] = {word.x, word.y, word.z, word.w};
-#pragma unroll
-  for (int i = 0; i < kWordBytes; ++i)
-    if (begin <= i && i < end) store<uint8_t>(address + i, w[i / 4] >> i % 4 * 8);
+  store_aligned_parts<0, kWordBytes>(address, word, begin, end);
 }
 
 }  // namespace mmops::cuda

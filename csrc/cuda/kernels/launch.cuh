@@ -39,8 +39,8 @@ cudaError_t launch(void (*kernel)(Params...), Grid grid, cudaStream_t stream, co
   if (grid.blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
   cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes, stream, &dependent, kernels_await_stream()};
+  const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads),    grid.shared_bytes, stream,
+                                  &dependent,        kernels_await_stream()};
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 

@@ -1,0 +1,112 @@
+// Tensors as kernels see them: a pointer and byte strides.
+#pragma once
+
+#include "common/axes.h"
+#include "common/scalars.h"
+
+namespace mmops {
+
+// One row. Its axes count bytes, so the innermost is a contiguous run of at least one element.
+struct Row {
+  char* data = nullptr;
+  const Axes* axes = nullptr;
+
+  MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MMOPS_HOST_DEVICE char* at(int64_t byte) const { return data + axes->offset(byte); }
+};
+
+// What a set of rows allows an engine to do. Rows of several tensors combine with `|`.
+struct Access {
+  uint64_t bits = 0;
+  bool contiguous = true;
+
+  int width() const { return access_width(bits); }
+  Access operator|(Access other) const { return {bits | other.bits, contiguous && other.contiguous}; }
+};
+
+// A tensor whose leading dimensions number its rows. An absent one has no data and no rows.
+struct Rows {
+  char* data = nullptr;
+  int64_t count = 0;
+  Axes outer, inner;
+
+  MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+  MMOPS_HOST_DEVICE Row operator[](int64_t row) const { return {data + outer.offset(row), &inner}; }
+
+  Access access() const {
+    return {reinterpret_cast<uintptr_t>(data) | outer.stride_bits() | inner.size[0] | inner.stride_bits(1),
+            inner.rank <= 1};
+  }
+};
+
+// An int32 or int64 tensor, read in flat order.
+struct Indices {
+  const char* data = nullptr;
+  int64_t count = 0;
+  Axes axes;
+  bool is_int64 = false;
+
+  MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  // Reading halves needs no branch on the type, which would keep a thread's loads from overlapping.
+  MMOPS_HOST_DEVICE int64_t operator[](int64_t position) const {
+    const auto* halves = reinterpret_cast<const int32_t*>(data + axes.offset(position));
+    const int32_t low = halves[0], high = halves[is_int64];
+    return is_int64 ? int64_t(uint64_t(high) << 32 | uint32_t(low)) : low;
+  }
+};
+
+// A tensor of bools or of any integer type: keys, token types and masks.
+struct Labels {
+  const char* data = nullptr;
+  int64_t count = 0;
+  Axes axes;
+  uint8_t bytes = 1;
+  bool is_signed = false;
+
+  // Calls `f(Type<T>{})` with the unsigned type as wide as a label.
+  template <class F>
+  MMOPS_HOST_DEVICE void visit(F f) const {
+    switch (bytes) {
+      case 1: return f(Type<uint8_t>{});
+      case 2: return f(Type<uint16_t>{});
+      case 4: return f(Type<uint32_t>{});
+      default: return f(Type<uint64_t>{});
+    }
+  }
+
+  template <class Bits>
+  MMOPS_HOST_DEVICE Bits load(int64_t position) const {
+    return *reinterpret_cast<const Bits*>(data + axes.offset(position));
+  }
+
+  // A uint64 past the largest int64 saturates, so that it is not taken for padding.
+  template <class Bits>
+  MMOPS_HOST_DEVICE int64_t decode(Bits bits) const {
+    return is_signed ? int64_t(std::make_signed_t<Bits>(bits)) : int64_t(lesser<uint64_t>(bits, INT64_MAX));
+  }
+
+  MMOPS_HOST_DEVICE int64_t operator[](int64_t position) const {
+    int64_t label = 0;
+    visit([&](auto type) { label = decode(load<typename decltype(type)::type>(position)); });
+    return label;
+  }
+};
+
+// A factor for each row, in the rows' dtype or in float32.
+struct Weights {
+  const char* data = nullptr;
+  Axes axes;
+  bool is_float32 = false;
+
+  MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  template <class T>
+  MMOPS_HOST_DEVICE Accumulator<T> get(int64_t position) const {
+    const char* address = data + axes.offset(position);
+    return is_float32 ? Accumulator<T>(*reinterpret_cast<const float*>(address))
+                      : Accumulator<T>(*reinterpret_cast<const T*>(address));
+  }
+};
+
+}  // namespace mmops

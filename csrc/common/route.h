@@ -1,0 +1,47 @@
+// What the row mover asks of an op.
+//
+// A route numbers its moves and says, for each, which row goes where:
+//
+//   int64_t moves() const;
+//   Move operator()(int64_t move, const Faults&) const;   // checks every index that it reads
+//   Access access() const;                                // of all the rows that it can return
+//
+// The same route runs on the CPU and on CUDA, so an op's meaning and its faults are written once.
+#pragma once
+
+#include "common/faults.h"
+#include "common/operands.h"
+
+namespace mmops {
+
+struct Move {
+  Row from;   // none: write zeros
+  Row to;     // none: write nothing
+  Row clear;  // a further row to zero, for routes that set kClears
+};
+
+// Routes derive from this, and override what they need.
+struct RouteTraits {
+  static constexpr bool kInPlace = false;  // writes to an argument, so the CPU checks before it moves
+  static constexpr bool kClears = false;
+  static constexpr bool kScales = false;  // may be run with weights
+};
+
+// to[i] = from[index[i]], or zero for a negative index and past the last one.
+struct GatherRoute : RouteTraits {
+  static constexpr bool kScales = true;
+
+  Rows from, to;
+  Indices index;
+  FaultKind fault;
+
+  int64_t moves() const { return to.count; }
+  Access access() const { return from.access() | to.access(); }
+
+  MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
+    const int64_t row = i < index.count ? index[i] : -1;
+    return {row >= 0 && faults.check(fault, row, from.count) ? from[row] : Row{}, to[i]};
+  }
+};
+
+}  // namespace mmops

@@ -1,0 +1,195 @@
+// Which row goes where in the token-routing ops.
+#pragma once
+
+#include "common/route.h"
+
+namespace mmops {
+
+// packed[slot[t, k]] = tokens[t]. Moves follow the tokens, so a token's K reads are neighbours and only the
+// first goes to DRAM. Move i also zeroes packed row i unless some choice fills it: a second launch for that
+// would cost more than a small dispatch itself.
+struct DispatchRoute : RouteTraits {
+  static constexpr bool kClears = true, kScales = true;
+
+  Rows tokens, packed;
+  Indices slot, source;
+  Divisor choices;
+
+  int64_t moves() const { return greater(slot.count, packed.count); }
+  Access access() const { return tokens.access() | packed.access(); }
+
+  MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
+    const int64_t row = i < slot.count ? slot[i] : -1;
+    const int64_t filler = i < slot.count ? source[i] : -1;
+    const bool filled =
+        filler >= 0 && faults.check(FaultKind::kSource, filler, slot.count) && slot[filler] == i;
+    Move move;
+    if (row >= 0 && faults.check(FaultKind::kSlot, row, packed.count))
+      move = {tokens[choices.quotient(i)], packed[row]};
+    if (i < packed.count && !filled) move.clear = packed[i];
+    return move;
+  }
+};
+
+// Consecutive groups' tensors, by value, so that a captured graph needs no upload. They share a row layout.
+struct Parts {
+  static constexpr int kCapacity = 128;
+
+  struct Part {
+    char* data;
+    int64_t pitch;
+    int64_t end;  // the rows in this part and those before it
+  };
+
+  int64_t first_group = 0;
+  int count = 0;
+  Access access;
+  Axes inner;
+  Part parts[kCapacity];
+
+  // False if the table is full or `rows` is laid out differently.
+  bool append(const Rows& rows) {
+    if (count == kCapacity || (count > 0 && !(rows.inner == inner))) return false;
+    inner = rows.inner;
+    access = access | rows.access();
+    parts[count] = {rows.data, rows.outer.stride[0], begin(count) + rows.count};
+    ++count;
+    return true;
+  }
+
+  MMOPS_HOST_DEVICE int64_t begin(int part) const { return part == 0 ? 0 : parts[part - 1].end; }
+  MMOPS_HOST_DEVICE int64_t size(int part) const { return parts[part].end - begin(part); }
+  MMOPS_HOST_DEVICE Row row(int part, int64_t i) const {
+    return {parts[part].data + i * parts[part].pitch, &inner};
+  }
+};
+
+// parts[g][i] = tokens[source[offsets[g] + i]], and zero past the group's count.
+struct SplitRoute : RouteTraits {
+  Rows tokens;
+  Indices source, offsets;
+  Parts parts;
+
+  // A part with no rows has no move of its own, so move g also checks that part g is large enough.
+  int64_t moves() const { return greater<int64_t>(parts.begin(parts.count), parts.count); }
+  Access access() const { return tokens.access() | parts.access; }
+
+  MMOPS_HOST_DEVICE Span group(int part, const Faults& faults) const {
+    const int64_t g = parts.first_group + part;
+    return checked_span(offsets[g], offsets[g + 1], source.count, faults);
+  }
+
+  MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
+    if (i < parts.count) {
+      const int64_t count = group(i, faults).size();
+      if (count > parts.size(i)) faults.report(FaultKind::kGroupSize, count, parts.size(i));
+    }
+    const int part = partition_point(0, parts.count, [&](int64_t p) { return parts.parts[p].end <= i; });
+    if (part == parts.count) return {};
+    const int64_t rank = i - parts.begin(part);
+    const Span span = group(part, faults);
+    Move move{{}, parts.row(part, rank)};
+    if (rank < span.size()) {
+      const int64_t token = source[span.begin + rank];
+      if (faults.check(FaultKind::kSource, token, tokens.count)) move.from = tokens[token];
+    }
+    return move;
+  }
+};
+
+// The inverse of SplitRoute. A token belongs to the launch that holds its group, and padding to the first.
+struct JoinRoute : RouteTraits {
+  Rows tokens;
+  Indices slot, offsets;
+  Parts parts;
+
+  int64_t moves() const { return tokens.count; }
+  Access access() const { return tokens.access() | parts.access; }
+
+  MMOPS_HOST_DEVICE Move operator()(int64_t token, const Faults& faults) const {
+    const int64_t row = slot[token];
+    const int64_t group =
+        partition_point(0, offsets.count - 2, [&](int64_t g) { return offsets[g + 1] <= row && row >= 0; });
+    if (!within(group - parts.first_group, parts.count)) return {};
+    const int part = group - parts.first_group;
+    Move move{{}, tokens[token]};
+    if (row < 0) return move;
+    const Span span = checked_span(offsets[group], offsets[group + 1], slot.count, faults);
+    if (row < span.begin || row >= span.end)
+      faults.report(FaultKind::kSlot, row, span.end);
+    else if (row - span.begin >= parts.size(part))
+      faults.report(FaultKind::kGroupSize, span.size(), parts.size(part));
+    else
+      move.from = parts.row(part, row - span.begin);
+    return move;
+  }
+};
+
+// out[i] = mask[i] ? src[rank[i]] : base[i]. Without ranks the masked rows become zero, and without a base
+// the other rows stay as they are. The count has been checked by whoever ranked the mask.
+struct MaskedRoute : RouteTraits {
+  Rows base, src, out;
+  Labels mask;
+  const int32_t* rank;
+
+  int64_t moves() const { return out.count; }
+  Access access() const { return base.access() | src.access() | out.access(); }
+
+  MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults&) const {
+    const int64_t row = rank ? rank[i] : mask.load<uint8_t>(i) ? 0 : -1;
+    if (row >= 0) return {row < src.count ? src[row] : Row{}, out[i]};
+    return base ? Move{base[i], out[i]} : Move{};
+  }
+};
+
+// Between tokens and the buffer of their side, either way. Side 0 is text, and side 1 image.
+struct TextImageRoute : RouteTraits {
+  static constexpr bool kInPlace = true;
+
+  Rows from[2], to[2];
+  Labels types;
+  Indices indices[2];
+  bool is_scatter;
+  const bool* superseded = nullptr;  // optional: the tokens that a later one overwrites
+
+  int64_t moves() const { return types.count; }
+  Access access() const { return from[0].access() | from[1].access() | to[0].access() | to[1].access(); }
+
+  MMOPS_HOST_DEVICE Move operator()(int64_t token, const Faults& faults) const {
+    // Loading both indices beside the type saves a round trip to memory.
+    const int64_t text_row = indices[0][token], image_row = indices[1][token], type = types[token];
+    if (type < 0 || (superseded && superseded[token])) return {};
+    const int side = type > 0;
+    const Rows& buffer = is_scatter ? to[side] : from[side];
+    const int64_t row = side ? image_row : text_row;
+    const Row place = faults.check(FaultKind::kIndex, row, buffer.count) ? buffer[row] : Row{};
+    return is_scatter ? Move{from[side][token], place} : Move{place, to[side][token]};
+  }
+};
+
+// Numbers the row that each token scatters to, text rows first; -1 if it has none.
+struct TextImageTargets {
+  Labels types;
+  Indices indices[2];
+  int64_t rows[2];
+  int64_t* targets;
+
+  MMOPS_HOST_DEVICE void operator()(int64_t token, const Faults&) const {
+    const int64_t type = types[token], side = type > 0, row = indices[side][token];
+    targets[token] = type >= 0 && within(row, rows[side]) ? side * rows[0] + row : -1;
+  }
+};
+
+// Turns the slots of a text/image plan into ranks within each side. `text` holds the slots on entry.
+struct SideRanks {
+  int32_t *text, *image;
+  const int32_t* offsets;
+
+  MMOPS_HOST_DEVICE void operator()(int64_t token, const Faults&) const {
+    const int32_t slot = text[token], text_count = offsets[1];
+    text[token] = slot < text_count ? slot : -1;
+    image[token] = slot < text_count ? -1 : slot - text_count;
+  }
+};
+
+}  // namespace mmops

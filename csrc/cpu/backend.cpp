@@ -1,0 +1,42 @@
+#include "ops/backend.h"
+
+#include <ATen/Parallel.h>
+
+#include "cpu/engines.h"
+
+namespace mmops::cpu {
+namespace {
+
+constexpr int64_t kStepGrain = 4096;
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const char* op) : faults_{op} {}
+
+  void move_rows(const Route& route, const Cargo& cargo) override { cpu::move_rows(route, cargo, faults_); }
+  void sort_pass(const SortPass& pass) override { cpu::sort_pass(pass, faults_); }
+  void dot_rows(const RowDots& dots) override { cpu::dot_rows(dots, faults_); }
+
+  void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) override {
+    cpu::reduce_rows(segmentation, reduction, faults_);
+  }
+
+  void for_each(const Step& step, int64_t count) override {
+    std::visit(
+        [&](const auto& body) {
+          at::parallel_for(0, count, kStepGrain, [&](int64_t first, int64_t last) {
+            for (int64_t i = first; i < last; ++i) body(i, faults_);
+          });
+        },
+        step);
+  }
+
+ private:
+  Faults faults_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> open_backend(const char* op) { return std::make_unique<CpuBackend>(op); }
+
+}  // namespace mmops::cpu

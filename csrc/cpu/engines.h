@@ -1,0 +1,13 @@
+// The CPU's engines. A fault throws, and an engine that writes to an argument looks for faults first.
+#pragma once
+
+#include "common/jobs.h"
+
+namespace mmops::cpu {
+
+void move_rows(const Route& route, const Cargo& cargo, const Faults& faults);
+void sort_pass(const SortPass& pass, const Faults& faults);
+void reduce_rows(const Segmentation& segmentation, const Reduction& reduction, const Faults& faults);
+void dot_rows(const RowDots& dots, const Faults& faults);
+
+}  // namespace mmops::cpu

@@ -1,0 +1,63 @@
+#include "cpu/engines.h"
+#include "cpu/rows.h"
+
+namespace mmops::cpu {
+namespace {
+
+// Longer rows are shared among threads.
+constexpr int64_t kPieceBytes = 1 << 20;
+
+template <class Route>
+void copy(const Route& route, int64_t row_bytes, const Faults& faults) {
+  const int64_t pieces = std::max<int64_t>(ceil_div(row_bytes, kPieceBytes), 1);
+  at::parallel_for(0, route.moves() * pieces, grain_of(row_bytes), [&](int64_t first, int64_t last) {
+    for (int64_t i = first; i < last; ++i) {
+      const Move move = route(pieces == 1 ? i : i / pieces, faults);
+      const int64_t begin = pieces == 1 ? 0 : i % pieces * kPieceBytes;
+      const int64_t end = std::min(begin + kPieceBytes, row_bytes);
+      if (move.to) copy_row(move.from, move.to, begin, end);
+      if (move.clear) copy_row({}, move.clear, begin, end);
+    }
+  });
+}
+
+template <class T>
+MMOPS_VECTORIZED void scale_row(const T* from, Accumulator<T> weight, T* to, int64_t columns) {
+  for (int64_t c = 0; c < columns; ++c) to[c] = T(multiply(weight, Accumulator<T>(from[c])));
+}
+
+template <class T, class Route>
+void scale(const Route& route, const Cargo& cargo, const Faults& faults) {
+  at::parallel_for(0, route.moves(), grain_of(cargo.row_bytes), [&](int64_t first, int64_t last) {
+    DenseRow<T> from(cargo.row_bytes), to(cargo.row_bytes);
+    for (int64_t i = first; i < last; ++i) {
+      const Move move = route(i, faults);
+      if (move.clear) copy_row({}, move.clear, 0, cargo.row_bytes);
+      if (move.to && !move.from) copy_row({}, move.to, 0, cargo.row_bytes);
+      if (move.to && move.from)
+        to.write(move.to, [&](T* row) {
+          scale_row(from.read(move.from), cargo.weights.get<T>(i), row, cargo.row_bytes / sizeof(T));
+        });
+    }
+  });
+}
+
+}  // namespace
+
+void move_rows(const Route& any_route, const Cargo& cargo, const Faults& faults) {
+  std::visit(
+      [&](const auto& route) {
+        using Route = std::decay_t<decltype(route)>;
+        if constexpr (Route::kInPlace) copy(route, /*row_bytes=*/0, faults);  // a dry run, for the faults
+        if constexpr (Route::kScales)
+          if (cargo.weights)
+            return visit_dtype(cargo.dtype, [&](auto type) {
+              using T = typename decltype(type)::type;
+              if constexpr (!std::is_integral_v<T>) scale<T>(route, cargo, faults);  // only derivatives scale
+            });
+        copy(route, cargo.row_bytes, faults);
+      },
+      any_route);
+}
+
+}  // namespace mmops::cpu

@@ -1,0 +1,184 @@
+// The row reducer. See Note [Long segments]: results do not depend on the number of threads.
+#include <c10/util/FunctionRef.h>
+
+#include <algorithm>
+#include <atomic>
+#include <vector>
+
+#include "cpu/engines.h"
+#include "cpu/rows.h"
+
+namespace mmops::cpu {
+namespace {
+
+constexpr int64_t kLeastChunk = 512;
+// Rows are looked up a batch at a time, and prefetched, so that their cache misses overlap.
+constexpr int kBatch = 16;
+constexpr int64_t kPrefetchBytes = 256;
+
+// The rows of a batch of entries. A segmentation is reached only through this, so that the arithmetic below
+// is compiled once for all of them.
+struct Batch {
+  int size = 0;
+  int64_t entries[kBatch], rows[kBatch];
+};
+
+template <class Segmentation>
+Batch look_up(const Segmentation& segmentation, const Rows& rows, int64_t m, Span span,
+              const Faults& faults) {
+  Batch batch;
+  for (int64_t entry = span.begin; entry < std::min(span.end, span.begin + kBatch); ++entry) {
+    const int64_t row = segmentation.row(m, entry);
+    if (Segmentation::kNegativeIsPadding && row < 0) continue;
+    faults.check(Segmentation::kRowFault, row, rows.count);
+    for (int64_t byte = 0; byte < std::min(rows.inner.size[0], kPrefetchBytes); byte += 64)
+      __builtin_prefetch(rows[row].data + byte);
+    batch.entries[batch.size] = entry;
+    batch.rows[batch.size++] = row;
+  }
+  return batch;
+}
+
+// One thread's arithmetic on whole rows.
+template <class Reducer>
+class Worker {
+  using T = typename Reducer::Element;
+  using Acc = typename Reducer::Acc;
+
+ public:
+  Worker(const Reduction& job, Reducer reducer)
+      : job_(job),
+        reducer_(reducer),
+        columns_(job.row_bytes / sizeof(T)),
+        a_(job.row_bytes),
+        b_(job.row_bytes),
+        c_(job.row_bytes) {}
+
+  void clear(Acc* sums) const { std::fill_n(sums, columns_, reducer_.identity()); }
+
+  void merge(Acc* sums, const Acc* partial) const {
+    for (int64_t c = 0; c < columns_; ++c) sums[c] = reducer_.merge(sums[c], partial[c]);
+  }
+
+  MMOPS_VECTORIZED void accumulate(Acc* __restrict sums, const Batch& batch, int64_t target) {
+    const Reducer reducer = reducer_;
+    const int64_t columns = columns_;
+    for (int i = 0; i < batch.size; ++i) {
+      const T* row = a_.read(job_.rows[batch.rows[i]]);
+      if constexpr (Reducer::kComparesRows) {
+        const T *rival = b_.read(job_.rivals[batch.rows[i]]), *own = c_.read(job_.own[target]);
+        for (int64_t c = 0; c < columns; ++c) sums[c] += reducer.term(row[c], rival[c], own[c]);
+      } else if (job_.weights) {
+        const Acc weight = job_.weights.get<T>(batch.entries[i]);
+        for (int64_t c = 0; c < columns; ++c) sums[c] = reducer.merge(sums[c], multiply(weight, Acc(row[c])));
+      } else {
+        for (int64_t c = 0; c < columns; ++c) sums[c] = reducer.merge(sums[c], Acc(row[c]));
+      }
+    }
+  }
+
+  void finish(const Acc* sums, const Segment& segment) {
+    const T* base = job_.base ? a_.read(job_.base[segment.target]) : nullptr;
+    b_.write(job_.out[segment.target], [&](T* out) { round(sums, base, segment.span.size(), out); });
+  }
+
+ private:
+  MMOPS_VECTORIZED void round(const Acc* __restrict sums, const T* base, int64_t length, T* out) const {
+    const Reducer reducer = reducer_;
+    const int64_t columns = columns_;
+    for (int64_t c = 0; c < columns; ++c)
+      out[c] = T(reducer.finish(sums[c], base ? Acc(base[c]) : Acc(0), length));
+  }
+
+  const Reduction& job_;
+  Reducer reducer_;
+  int64_t columns_;
+  DenseRow<T> a_, b_, c_;
+};
+
+// Like `at::parallel_for`, but threads take small ranges as they become free: tasks differ widely in length.
+void share_out(int64_t tasks, int64_t total_bytes, c10::function_ref<void(int64_t, int64_t)> body) {
+  const int64_t threads = std::clamp<int64_t>(total_bytes / kGrainBytes, 1, at::get_num_threads());
+  const int64_t grain = threads == 1 ? tasks : ceil_div(tasks, threads * 64);
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, threads, 1, [&](int64_t, int64_t) {
+    for (int64_t first; (first = next.fetch_add(grain)) < tasks;) body(first, std::min(first + grain, tasks));
+  });
+}
+
+template <class Segmentation>
+void find_faults(const Segmentation& segmentation, const Rows& rows, const Faults& faults) {
+  share_out(segmentation.segments, 8 * segmentation.entries, [&](int64_t first, int64_t last) {
+    for (int64_t m = first; m < last; ++m) {
+      const Span span = segmentation.segment(m, faults).span;
+      for (int64_t entry = span.begin; entry < span.end; ++entry) {
+        const int64_t row = segmentation.row(m, entry);
+        if (row >= 0 || !Segmentation::kNegativeIsPadding)
+          faults.check(Segmentation::kRowFault, row, rows.count);
+      }
+    }
+  });
+}
+
+template <class Segmentation, class Reducer>
+void reduce(const Segmentation& segmentation, const Reduction& job, Reducer reducer, const Faults& faults) {
+  using Acc = typename Reducer::Acc;
+  const int64_t columns = job.row_bytes / sizeof(typename Reducer::Element);
+  const Chunks chunks = Chunks::of(segmentation, job, kLeastChunk);
+  const std::unique_ptr<Acc[]> partials(new Acc[chunks.count * columns]);
+  std::vector<Segment> endings(chunks.count);
+
+  const auto accumulate = [&](Worker<Reducer>& worker, Acc* sums, const Chunks::Piece& piece) {
+    worker.clear(sums);
+    for (Span rest = piece.span; rest.size() > 0; rest.begin += kBatch)
+      worker.accumulate(sums, look_up(segmentation, job.rows, piece.owner, rest, faults),
+                        piece.segment.target);
+  };
+  const int64_t work = (segmentation.entries + segmentation.segments) * (job.row_bytes + 16);
+
+  share_out(segmentation.segments, work, [&](int64_t first, int64_t last) {
+    Worker<Reducer> worker(job, reducer);
+    const std::unique_ptr<Acc[]> sums(new Acc[columns]);
+    for (int64_t m = first; m < last; ++m) {
+      const Segment segment = segmentation.segment(m, faults);
+      if (segment.target < 0 || segment.span.size() > chunks.length) continue;
+      accumulate(worker, sums.get(), {m, segment, segment.span});
+      worker.finish(sums.get(), segment);
+    }
+  });
+  if (chunks.count == 0) return;
+
+  share_out(chunks.count, work, [&](int64_t first, int64_t last) {
+    Worker<Reducer> worker(job, reducer);
+    for (int64_t chunk = first; chunk < last; ++chunk) {
+      const Chunks::Piece piece = chunks.piece(segmentation, chunk, faults);
+      endings[chunk] = piece.ending();
+      if (piece.segment.target >= 0) accumulate(worker, &partials[chunk * columns], piece);
+    }
+  });
+
+  Worker<Reducer> worker(job, reducer);
+  for (const Segment& segment : endings) {
+    if (segment.target < 0) continue;
+    const auto [first, last] = chunks.of_segment(segment.span);
+    for (int64_t chunk = first + 1; chunk < last; ++chunk)
+      worker.merge(&partials[first * columns], &partials[chunk * columns]);
+    worker.finish(&partials[first * columns], segment);
+  }
+}
+
+}  // namespace
+
+void reduce_rows(const Segmentation& any, const Reduction& job, const Faults& faults) {
+  std::visit(
+      [&](const auto& segmentation) {
+        if (job.out.data == job.base.data) find_faults(segmentation, job.rows, faults);
+        visit_dtype(job.dtype, [&](auto type) {
+          visit_reducer<typename decltype(type)::type, std::decay_t<decltype(segmentation)>>(
+              job.kind, [&](auto reducer) { reduce(segmentation, job, reducer, faults); });
+        });
+      },
+      any);
+}
+
+}  // namespace mmops::cpu

@@ -1,0 +1,209 @@
+// One stable counting pass: count the digits of each tile, scan the counts, place the entries.
+//
+// CUB's device sort takes six or more launches and memsets, and separate kernels before and after it to
+// map labels and to write a plan. A routing plan is launch-bound, and takes two launches here.
+#include <cub/block/block_scan.cuh>
+
+#include "cuda/kernels/engines.h"
+#include "cuda/kernels/launch.cuh"
+
+namespace mmops::cuda {
+namespace {
+
+constexpr int kThreads = kMaxBins;  // a thread to a bin
+constexpr int kWarps = kThreads / kWarpSize;
+constexpr int kItems = 8;
+constexpr int kTile = kThreads * kItems;
+// Up to this many tiles, each block adds up the others' counts itself, which is cheaper than a launch.
+constexpr int kMostUnscannedTiles = 32;
+
+using BlockScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
+// A count for each tile and bin, laid out to suit whichever kernel sums along the tiles.
+struct Counts {
+  int32_t* data;
+  int tiles, bins;
+
+  __host__ __device__ bool is_scanned() const { return tiles > kMostUnscannedTiles; }
+  __device__ int32_t& at(int tile, int bin) const {
+    return is_scanned() ? data[int64_t(bin) * tiles + tile] : data[tile * bins + bin];
+  }
+  __device__ int32_t& total(int bin) const { return data[int64_t(bins) * tiles + bin]; }
+};
+
+int tiles_of(const SortPass& pass) { return greater<int64_t>(ceil_div(pass.labels.count, kTile), 1); }
+
+// A thread's entries. A warp holds consecutive ones, a lane to an entry, so that ranking in order is stable.
+struct Items {
+  uint64_t entries[kItems];
+  int valid;
+  int64_t largest_label = -1;
+
+  __device__ explicit Items(const SortPass& pass) {
+    const int64_t first = int64_t(blockIdx.x) * kTile + threadIdx.x / kWarpSize * (kWarpSize * kItems) +
+                          threadIdx.x % kWarpSize;
+    valid = lesser<int64_t>(greater<int64_t>(ceil_div(pass.labels.count - first, kWarpSize), 0), kItems);
+    if (pass.input) {
+      for_each([&](int i) { entries[i] = pass.input[first + i * kWarpSize]; });
+      return;
+    }
+    int64_t labels[kItems];
+    pass.labels.visit([&](auto type) {
+      using Bits = typename decltype(type)::type;
+      Bits bits[kItems];
+      for_each([&](int i) { bits[i] = pass.labels.load<Bits>(first + i * kWarpSize); });
+      for_each([&](int i) { labels[i] = pass.labels.decode(bits[i]); });
+    });
+    for_each([&](int i) {
+      entries[i] = pass.format.pack(pass.key_of(labels[i]), first + i * kWarpSize);
+      largest_label = greater(largest_label, labels[i]);
+    });
+  }
+
+  template <class F>
+  __device__ void for_each(F f) const {
+#pragma unroll
+    for (int i = 0; i < kItems; ++i)
+      if (i < valid) f(i);
+  }
+};
+
+__global__ void __launch_bounds__(kThreads)
+    count_kernel(const __grid_constant__ SortPass pass, Counts counts) {
+  __shared__ int32_t histogram[kMaxBins];
+  histogram[threadIdx.x] = 0;
+  await_stream();
+  const Items items(pass);
+  __syncthreads();
+  items.for_each([&](int i) { atomicAdd(&histogram[pass.digit(items.entries[i])], 1); });
+  __syncthreads();
+  if (threadIdx.x < counts.bins) counts.at(blockIdx.x, threadIdx.x) = histogram[threadIdx.x];
+}
+
+// A block to a bin: each count becomes the sum of those in the tiles before it.
+__global__ void __launch_bounds__(kThreads) scan_kernel(Counts counts) {
+  __shared__ BlockScan::TempStorage scratch;
+  await_stream();
+  int32_t carried = 0;
+  for (int first = 0; first < counts.tiles; first += kThreads) {
+    const int tile = first + threadIdx.x;
+    int32_t before, sum;
+    BlockScan(scratch).ExclusiveSum(tile < counts.tiles ? counts.at(tile, blockIdx.x) : 0, before, sum);
+    if (tile < counts.tiles) counts.at(tile, blockIdx.x) = carried + before;
+    carried += sum;
+    __syncthreads();
+  }
+  if (threadIdx.x == 0) counts.total(blockIdx.x) = carried;
+}
+
+// The lanes of this warp that are active and hold the same digit. One ballot a bit is quicker than
+// match.any, whose time grows with the number of distinct values.
+__device__ unsigned peers_of(int digit, int bits, bool active) {
+  unsigned peers = __ballot_sync(kFullWarp, active);
+#pragma unroll
+  for (int bit = 0; bit < kMaxDigitBits; ++bit) {
+    if (bit >= bits) break;
+    const bool set = digit >> bit & 1;
+    const unsigned votes = __ballot_sync(kFullWarp, set);
+    peers &= set ? votes : ~votes;
+  }
+  return peers;
+}
+
+__global__ void __launch_bounds__(kThreads, 2)
+    place_kernel(const __grid_constant__ SortPass pass, Counts counts, Faults faults) {
+  __shared__ union {
+    uint16_t warp_counts[kWarps][kMaxBins];
+    uint64_t sorted[kTile];
+  } tile;
+  __shared__ int32_t to_global[kMaxBins];  // from a rank within the tile to the final one
+  __shared__ BlockScan::TempStorage scratch[2];
+  const int bin = threadIdx.x, warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const bool owns_bin = bin < counts.bins;
+
+  for (int b = lane; b < counts.bins; b += kWarpSize) tile.warp_counts[warp][b] = 0;
+  await_stream();
+
+  // This bin's entries in earlier tiles, and in all of them.
+  int32_t earlier = 0, total = 0;
+  const Items items(pass);
+  if (owns_bin && counts.is_scanned()) {
+    earlier = counts.at(blockIdx.x, bin);
+    total = counts.total(bin);
+  } else if (owns_bin && counts.tiles > 1) {
+#pragma unroll 8
+    for (int t = 0; t < counts.tiles; ++t) {
+      const int32_t count = counts.at(t, bin);
+      earlier += t < blockIdx.x ? count : 0;
+      total += count;
+    }
+  }
+  pass.check_label(items.largest_label, faults);
+
+  // Rank each entry among those of its warp and bin.
+  int ranks[kItems];
+#pragma unroll
+  for (int i = 0; i < kItems; ++i) {
+    const bool active = i < items.valid;
+    const int digit = active ? pass.digit(items.entries[i]) : 0;
+    const unsigned peers = peers_of(digit, pass.bits, active);
+    const int before = __popc(peers & ((1u << lane) - 1));
+    __syncwarp();
+    ranks[i] = tile.warp_counts[warp][digit] + before;
+    __syncwarp();
+    if (active && before == 0) tile.warp_counts[warp][digit] = ranks[i] + __popc(peers);
+  }
+  __syncthreads();
+
+  // Turn the warps' counts into their starts within the tile.
+  int32_t here = 0, local_begin, global_begin;
+  if (owns_bin)
+    for (int w = 0; w < kWarps; ++w) here += tile.warp_counts[w][bin];
+  BlockScan(scratch[0]).ExclusiveSum(here, local_begin);
+  BlockScan(scratch[1]).ExclusiveSum(counts.tiles > 1 ? total : here, global_begin);
+  if (owns_bin) {
+    to_global[bin] = global_begin + earlier - local_begin;
+    for (int w = 0; w < kWarps; ++w) {
+      const int count = tile.warp_counts[w][bin];
+      tile.warp_counts[w][bin] = local_begin;
+      local_begin += count;
+    }
+    if (blockIdx.x == 0) pass.write_bin(bin, global_begin, faults);
+  }
+  __syncthreads();
+
+  items.for_each([&](int i) {
+    const int digit = pass.digit(items.entries[i]);
+    ranks[i] += tile.warp_counts[warp][digit];
+    pass.write_slot(items.entries[i], to_global[digit] + ranks[i]);
+  });
+  if (!pass.source && !pass.entries) return;
+
+  // Sort the tile on chip, so that each bin leaves in one run.
+  __syncthreads();
+  items.for_each([&](int i) { tile.sorted[ranks[i]] = items.entries[i]; });
+  __syncthreads();
+  const int size = lesser<int64_t>(pass.labels.count - int64_t(blockIdx.x) * kTile, kTile);
+#pragma unroll 4
+  for (int rank = threadIdx.x; rank < size; rank += kThreads)
+    pass.write_sorted(tile.sorted[rank], to_global[pass.digit(tile.sorted[rank])] + rank);
+}
+
+}  // namespace
+
+size_t sort_pass_scratch_bytes(const SortPass& pass) {
+  const int tiles = tiles_of(pass);
+  return tiles == 1 ? 0 : size_t(tiles + 1) * pass.bins() * sizeof(int32_t);
+}
+
+cudaError_t sort_pass(const SortPass& pass, void* scratch, const Context& context) {
+  const Counts counts{static_cast<int32_t*>(scratch), tiles_of(pass), pass.bins()};
+  const Grid tiles{counts.tiles, kThreads};
+  if (counts.tiles > 1)
+    if (const auto error = launch(count_kernel, tiles, context.stream, pass, counts)) return error;
+  if (counts.is_scanned())
+    if (const auto error = launch(scan_kernel, {counts.bins, kThreads}, context.stream, counts)) return error;
+  return launch(place_kernel, tiles, context.stream, pass, counts, context.faults);
+}
+
+}  // namespace mmops::cuda

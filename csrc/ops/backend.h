@@ -1,0 +1,33 @@
+// The engines that ops are built from, on whichever device a call runs.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <memory>
+
+#include "common/jobs.h"
+
+namespace mmops {
+
+// One call's use of a device. Opening a CUDA backend makes the device current and raises any fault that an
+// earlier call left there, so a kernel opens it before it does any work.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual void move_rows(const Route& route, const Cargo& cargo) = 0;
+  virtual void sort_pass(const SortPass& pass) = 0;
+  virtual void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) = 0;
+  virtual void dot_rows(const RowDots& dots) = 0;
+  virtual void for_each(const Step& step, int64_t count) = 0;
+};
+
+namespace cpu {
+std::unique_ptr<Backend> open_backend(const char* op);
+}
+
+namespace cuda {
+std::unique_ptr<Backend> open_backend(const char* op, c10::Device device);
+}
+
+}  // namespace mmops

@@ -1,0 +1,32 @@
+// The planner: a stable sort of labels into groups.
+#pragma once
+
+#include "ops/op.h"
+
+namespace mmops {
+
+struct SortKeys {
+  Labels labels;
+  KeyKind kind;
+  int64_t groups;
+
+  EntryFormat format() const { return {bit_width(labels.count)}; }
+};
+
+// Where a sort leaves what its caller wants of it. See `route_plan` for the first three.
+struct SortOutputs {
+  int32_t *slot = nullptr, *source = nullptr, *offsets = nullptr;
+  uint64_t* entries = nullptr;
+  CountCheck check;
+};
+
+void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortOutputs& outputs);
+
+// The keys and their positions, sorted, as `keys.format()` packs them.
+Tensor sorted_entries(const Op& op, Backend& backend, const SortKeys& keys);
+
+// For each of `targets`, whether a later one names the same place. A scatter that skips those is
+// deterministic, and its last write wins.
+Tensor find_superseded(const Op& op, Backend& backend, const Tensor& targets, int64_t places);
+
+}  // namespace mmops

@@ -1,0 +1,60 @@
+// Registering kernels, and calling ops back through the dispatcher.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/CallOnce.h>
+#include <torch/library.h>
+
+#include "ops/op.h"
+
+namespace mmops {
+
+using In = const Tensor&;
+using OptionalIn = const OptionalTensor&;
+
+// An op as a function: `const Call<Tensor(const Tensor&)> name{"name"}`. Calls go through the dispatcher,
+// and so are differentiated and traced like any other.
+template <class Signature>
+class Call;
+
+template <class Result, class... Args>
+class Call<Result(Args...)> {
+ public:
+  constexpr explicit Call(const char* name) : name_(name) {}
+
+  Result operator()(Args... args) const {
+    c10::call_once(found_, [&] {
+      const std::string qualified = std::string("mmops::") + name_;
+      handle_ =
+          c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "").typed<Result(Args...)>();
+    });
+    return handle_->call(std::forward<Args>(args)...);
+  }
+
+ private:
+  const char* name_;
+  mutable c10::once_flag found_;
+  mutable std::optional<c10::TypedOperatorHandle<Result(Args...)>> handle_;
+};
+
+// Declares a schema and returns its name. If it writes to arguments, their versions will be bumped, and lazy
+// conjugates and negatives reach its kernel: see Note [Lazy conjugates and negatives].
+std::string declare(torch::Library& library, const char* schema, bool is_composite = false);
+
+// Defines an op. Its shape function is the Meta kernel, and its one kernel serves every `Backend`.
+template <auto shape, auto kernel>
+void define(torch::Library& library, const char* schema) {
+  const std::string name = declare(library, schema);
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(*shape)));
+  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA})
+    library.impl(name.c_str(), torch::dispatch(key, TORCH_FN(*kernel)));
+}
+
+// Defines an op by the ops that it calls, which autograd and tracing see in its place.
+template <auto body>
+void define_composite(torch::Library& library, const char* schema) {
+  library.impl(declare(library, schema, /*is_composite=*/true).c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(*body)));
+}
+
+}  // namespace mmops

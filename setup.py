@@ -1,0 +1,85 @@
+"""Compiles csrc/ against the installed torch: with CUDA if that is a CUDA build and a toolkit is there."""
+
+import json
+import os
+from pathlib import Path
+
+import torch
+from setuptools import Extension, setup
+from torch.utils import cpp_extension
+
+TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
+DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+
+if torch.__version__ < (2, 11):
+    raise SystemExit(f"torch_mmops needs torch 2.11 or newer, but this environment has {torch.__version__}")
+
+
+def find_toolkit() -> str | None:
+    """Where `nvcc` is a wrapper script, torch's guess is a folder without the headers."""
+    if torch.version.cuda is None:
+        return None
+    for folder in (cpp_extension.CUDA_HOME, "/usr/local/cuda"):
+        if folder and any(Path(folder).glob("bin/nvcc")) and has_headers(Path(folder)):
+            return folder
+    return None
+
+
+def has_headers(folder: Path) -> bool:
+    return any(any(folder.glob(f"{where}/cuda_runtime.h")) for where in ("include", "targets/*/include"))
+
+
+TOOLKIT = find_toolkit()
+
+
+def files(*patterns: str) -> list[str]:
+    return [str(path) for pattern in patterns for path in sorted(Path("csrc").glob(pattern))]
+
+
+def extension() -> Extension:
+    sources = files("ops/*.cpp", "cpu/*.cpp", "common/*.cpp")
+    # Without -fopenmp, at::parallel_for runs on one thread. No -std: torch passes the one it was built with.
+    cxx = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS"]
+    options = {
+        "name": "torch_mmops._C",
+        "include_dirs": [str(Path("csrc").resolve())],
+        "depends": files("**/*.h", "**/*.cuh"),
+        "extra_link_args": ["-fopenmp", "-s"],
+        "py_limited_api": True,  # it is loaded with torch.ops.load_library, and uses no Python API at all
+    }
+    if TOOLKIT is None:
+        return cpp_extension.CppExtension(sources=sources, extra_compile_args={"cxx": cxx}, **options)
+
+    cpp_extension.CUDA_HOME = TOOLKIT
+    if not torch.cuda.is_available():
+        os.environ.setdefault("TORCH_CUDA_ARCH_LIST", DEFAULT_ARCHITECTURES)
+    # torch turns off the 16-bit floats' conversions in favour of its own types, which our kernels do not use.
+    nvcc = [
+        "-O3",
+        "-Xfatbin=-compress-all",
+        "-U__CUDA_NO_HALF_CONVERSIONS__",
+        "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
+    ]
+    return cpp_extension.CUDAExtension(
+        sources=files("cuda/kernels/*.cu", "cuda/*.cpp") + sources,
+        extra_compile_args={"cxx": [*cxx, "-DMMOPS_WITH_CUDA"], "nvcc": nvcc},
+        **options,
+    )
+
+
+class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)):
+    """Also records which torch the library is for, so that the import can check before it loads."""
+
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        self.build_temp = f"{self.build_temp}-torch{torch.__version__}"
+
+    def run(self) -> None:
+        super().run()
+        record = {"torch": str(torch.__version__), "cuda": TOOLKIT and torch.version.cuda}
+        Path(self.get_ext_fullpath("torch_mmops._C")).with_name("_build.json").write_text(json.dumps(record))
+
+
+setup(
+    ext_modules=[extension()], cmdclass={"build_ext": Build}, install_requires=[f"torch=={TORCH_RELEASE}.*"]
+)
