@@ -1,0 +1,32 @@
+"""Data-movement ops for multimodal models. Each function here calls `torch.ops.mmops` of the same name."""
+
+from torch_mmops import _extension  # noqa: F401  (registers the ops)
+from torch_mmops.faults import check_errors
+from torch_mmops.modality import (
+    masked_scatter_rows,
+    masked_scatter_rows_,
+    masked_select_rows,
+    text_image_gather_scatter,
+    text_image_index,
+)
+from torch_mmops.routing import RoutePlan, combine, dispatch, join_rows, route_plan, split_rows
+from torch_mmops.segments import gather_rows, grouped_scatter_add, grouped_scatter_add_, segment_reduce
+
+__all__ = [
+    "RoutePlan",
+    "check_errors",
+    "combine",
+    "dispatch",
+    "gather_rows",
+    "grouped_scatter_add",
+    "grouped_scatter_add_",
+    "join_rows",
+    "masked_scatter_rows",
+    "masked_scatter_rows_",
+    "masked_select_rows",
+    "route_plan",
+    "segment_reduce",
+    "split_rows",
+    "text_image_gather_scatter",
+    "text_image_index",
+]
