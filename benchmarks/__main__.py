@@ -1,0 +1,82 @@
+"""Runs the benchmark, prints each case against its bars, and exits with 1 if any is missed."""
+
+import argparse
+import importlib
+import re
+import statistics
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks import report
+from benchmarks.case import Case, Setting
+from benchmarks.cases import TABLES
+from benchmarks.measure import measure
+
+CPU_MEAN_SPEEDUP = 1.5
+MODELS = ["ernie"]  # modules with a `run`, for CUDA only
+CHOICES = [*TABLES, *MODELS]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "tables", nargs="*", metavar="TABLE", help=f"any of {', '.join(CHOICES)}; default: all"
+    )
+    parser.add_argument(
+        "-k", "--select", default="", metavar="REGEX", help="only the cases whose name matches"
+    )
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--no-inductor", action="store_true", help="skip compiling each peer, which is slow")
+    parser.add_argument("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.tables) - set(CHOICES):
+        parser.error(f"no table named {', '.join(unknown)}; there are {', '.join(CHOICES)}")
+    return arguments
+
+
+def run_table(table: str, cases: list[Case], arguments: argparse.Namespace) -> bool:
+    device, results = arguments.device, []
+    print(f"\n{table} on {report.hardware(device)}\n{'':8}{report.HEADER}")
+    for done, case in enumerate(cases, 1):
+        print(f"{done:3}/{len(cases):<3}", end=" ", flush=True)
+        results.append(measure(case, Setting(device), device == "cuda" and not arguments.no_inductor))
+        print(report.row(results[-1]), flush=True)
+
+    mean = statistics.geometric_mean(result["speedup"] for result in results)
+    missed = [f"{CPU_MEAN_SPEEDUP}x"] if device == "cpu" and mean < CPU_MEAN_SPEEDUP else []
+    print(f"geometric mean: {mean:.2f}x eager: {report.verdict(missed)}")
+    # A selection must not replace the record of a whole table.
+    name = f"{table}-{device}{'-selected' if arguments.select else ''}.json"
+    report.write(arguments.output / name, device, {"mean_speedup": mean, "cases": results})
+    return not missed and not any(result["missed"] for result in results)
+
+
+def run_model(model: str, arguments: argparse.Namespace) -> bool:
+    print(f"\n{model} on {report.hardware('cuda')}")
+    results = importlib.import_module(f"benchmarks.{model}").run(inductor=not arguments.no_inductor)
+    report.write(arguments.output / f"{model}-cuda.json", "cuda", {"cases": results})
+    return not any(result["missed"] for result in results)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if arguments.device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    met = []
+    for table in arguments.tables or CHOICES:
+        if table in MODELS:
+            if arguments.device == "cuda" and re.search(arguments.select, table):
+                met.append(run_model(table, arguments))
+        elif cases := [case for case in TABLES[table] if re.search(arguments.select, case.name)]:
+            met.append(run_table(table, cases, arguments))
+    if not met:
+        sys.exit(f"nothing that runs on {arguments.device} matches")
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,92 @@
+"""Checks and times one case, and compares it with its bars."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torch_mmops
+from benchmarks.case import Case, Setting, Work
+from benchmarks.timing import call_time, copy_time, device_time
+
+# How much slower than a peer a case may be.
+NOISE = {"cuda": 1.03, "cpu": 1.10}
+
+
+def bind(function: Callable[..., Any], work: Work, args: tuple[Any, ...]) -> Callable[[], Any]:
+    """One step of `function`, with its backward if the case has one."""
+    if not work.backward:
+        return lambda: function(*args)
+    args = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), args)
+    inputs = [t for t in tree_leaves(args) if isinstance(t, Tensor) and t.requires_grad]
+    with torch.no_grad():
+        out = function(*args)
+    generator = torch.Generator(out.device).manual_seed(0)
+    upstream = torch.randn(out.shape, generator=generator, device=out.device).to(inputs[0].dtype)
+
+    def step() -> Any:
+        out = function(*args)
+        return out.detach(), torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+
+    return step
+
+
+def check(work: Work) -> None:
+    def results(function: Callable[..., Any]) -> list[Tensor]:
+        return tree_leaves(bind(function, work, tree_map_only(Tensor, torch.clone, work.args))())
+
+    expected = results(work.expected or next(iter(work.eager.values())))
+    for got, want in zip(results(work.ours), expected, strict=True):
+        if work.tolerance:
+            assert (got.float() - want.float()).norm() <= work.tolerance * want.float().norm(), "wrong result"
+        else:
+            assert torch.equal(got, want), "wrong result"
+    torch_mmops.check_errors()
+
+
+def compiled(work: Work) -> Callable[[], Any]:
+    torch.compiler.reset()
+    return bind(torch.compile(next(iter(work.eager.values())), dynamic=False), work, work.args)
+
+
+def prepare(case: Case, setting: Setting) -> Work:
+    torch.manual_seed(0)
+    return case.make(setting)
+
+
+def measure(case: Case, setting: Setting, inductor: bool) -> dict[str, Any]:
+    device, work = setting.device, prepare(case, setting)
+    check(work)
+    ours = bind(work.ours, work, work.args)
+    peers = {
+        name: call_time(bind(f, work, work.args), device) for name, f in (work.eager | work.others).items()
+    }
+    result = {
+        "name": case.name,
+        "megabytes": work.traffic / 1e6,
+        "copy_us": copy_time(work.traffic, device),
+        "call_us": call_time(ours, device),
+        "device_us": device_time(ours) if device == "cuda" else None,
+        "eager_us": min(peers[name] for name in work.eager),
+        "inductor_us": call_time(compiled(work), device) if inductor else None,
+        "peers_us": peers,
+        "bar": case.bar if device == "cuda" else None,
+    }
+    result["share"] = 100 * result["copy_us"] / (result["device_us"] or result["call_us"])
+    result["speedup"] = result["eager_us"] / result["call_us"]
+
+    least = case.speedup if device == "cuda" and case.speedup > 1 else 1 / NOISE[device]
+    result["missed"] = [
+        bar
+        for bar, is_missed in {
+            f"{case.bar}% of copy": result["share"] < (result["bar"] or 0),
+            f"{least:.2f}x eager": result["speedup"] < least,
+            "Inductor": case.match_inductor
+            and inductor
+            and result["call_us"] > NOISE[device] * result["inductor_us"],
+        }.items()
+        if is_missed
+    ]
+    return result

@@ -1,0 +1,49 @@
+"""Call time and device time, each the median of several batches, in microseconds."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+BATCHES = 5
+BATCH_SECONDS = {"cuda": 0.01, "cpu": 0.05}
+CALLS_PER_GRAPH = 10
+
+
+def _seconds(call: Callable[[], Any], calls: int, device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    wait()
+    return (time.perf_counter() - start) / calls
+
+
+def call_time(call: Callable[[], Any], device: str) -> float:
+    """Back-to-back calls, with the host's cost."""
+    _seconds(call, 2, device)
+    calls = max(int(BATCH_SECONDS[device] / _seconds(call, 2, device)), 2)
+    return 1e6 * statistics.median(_seconds(call, calls, device) for _ in range(BATCHES))
+
+
+def device_time(call: Callable[[], Any], calls: int = CALLS_PER_GRAPH) -> float:
+    """Replays of a CUDA graph, without the host's cost. It must be called on a side stream."""
+    call()
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()
+    for _ in range(calls):
+        call()
+    graph.capture_end()
+    return call_time(graph.replay, "cuda") / calls
+
+
+def copy_time(traffic: int, device: str) -> float:
+    """Of a plain copy that reads and writes `traffic` bytes in all."""
+    source = torch.randint(0, 256, (traffic // 2,), dtype=torch.uint8, device=device)
+    target = torch.empty_like(source)
+    eager = call_time(lambda: target.copy_(source), device)
+    # A captured copy becomes a memcpy node, which may be the slower of the two.
+    return min(eager, device_time(lambda: target.copy_(source))) if device == "cuda" else eager

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import torch_mmops
+from torch_mmops._extension import BUILD
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+needs_cuda = pytest.mark.skipif(
+    not (torch.cuda.is_available() and BUILD["cuda"]),
+    reason="no CUDA device" if BUILD["cuda"] else "torch_mmops was built without CUDA",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also run the tests marked large")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("--large"):
+        pytest.skip("needs much memory: pass --large")
+
+
+def pytest_configure():
+    torch.set_num_threads(2)  # enough to exercise threading, and few enough for parallel workers
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=needs_cuda)])
+def cuda(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def isolated():
+    """Each test is seeded, compiles afresh and must leave no fault behind."""
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+    torch_mmops.check_errors()
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -1,0 +1,70 @@
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+
+import torch_mmops
+
+INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+needs_script = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
+def bits(tensor):
+    """The same memory, in a dtype that every PyTorch op takes and that has no NaN."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.element_size() == 16:
+        tensor = torch.view_as_real(tensor)
+    return tensor.view(INT_OF_SIZE[tensor.element_size()])
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    assert torch.equal(bits(actual).cpu(), bits(expected).cpu())
+
+
+def message_of(call, *args, kind=RuntimeError):
+    """The first sentence of the error that a call raises, at once or as a deferred fault."""
+    with pytest.raises(kind) as caught:
+        call(*args)
+        if kind is IndexError:
+            torch_mmops.check_errors()
+    return str(caught.value).split("\n")[0].split(". This fault")[0]
+
+
+def fault_of(call, *args):
+    return message_of(call, *args, kind=IndexError)
+
+
+@contextlib.contextmanager
+def no_sync():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def capture(function):
+    """Returns a CUDA graph of `function` and the tensors that its replays write."""
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        outputs = function()
+    return graph, outputs
+
+
+def run_python(code, **env):
+    """Runs `code` in a new process, and returns what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code)], env=os.environ | env, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout

@@ -1,0 +1,106 @@
+"""Every op's derivatives."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+from op_table import ENTRIES, each_differentiable, each_entry
+from op_table.entry import Maker, data_of, gradients, of_data, with_grad
+
+each_in_place = pytest.mark.parametrize("entry", [e for e in ENTRIES if e.writes], ids=str)
+
+
+def assert_close(actual, expected, **tolerances):
+    torch.testing.assert_close(actual, expected, check_device=False, check_dtype=False, **tolerances)
+
+
+@each_differentiable
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+def test_gradcheck(entry, device, dtype):
+    if dtype not in entry.dtypes:
+        return
+    args = with_grad(entry.sample(Maker(device, dtype, n=5, row=(2,))))
+    function, data = of_data(entry.pure, args), data_of(args)
+    assert torch.autograd.gradcheck(function, data, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, data, check_fwd_over_rev=True, fast_mode=True)
+
+
+@each_differentiable
+def test_gradients_match_the_reference(entry, device):
+    """In the dtypes and widths that have kernels of their own."""
+    for dtype, row, layout in (
+        (torch.float32, (264,), None),
+        (torch.bfloat16, (520,), None),
+        (torch.bfloat16, (77,), "offset"),
+        (torch.float16, (3, 4), "transposed"),
+    ):
+        args = with_grad(entry.sample(Maker(device, dtype, n=40, row=row, layout=layout)))
+        eps = torch.finfo(dtype).eps
+        expected = gradients(entry.expected(args), args)
+        assert_close(gradients(entry.pure(*args), args), expected, rtol=4 * eps, atol=max(8 * eps, 1e-4))
+
+
+@each_differentiable
+def test_each_input_alone(entry, device):
+    args = entry.sample(Maker(device, torch.float64))
+    everything = with_grad(args)
+    expected = gradients(entry.expected(everything), everything)
+    for i, want in enumerate(expected):
+        data = [t.detach().requires_grad_(j == i) for j, t in enumerate(data_of(args))]
+        outputs = [y for y in of_data(entry.pure, args)(*data) if y.requires_grad]
+        assert_close(gradients(outputs, data[i])[0], want)
+
+
+@each_differentiable
+def test_func_transforms(entry, device):
+    args, tangents = (entry.sample(Maker(device, torch.float64, seed=seed)) for seed in (0, 1))
+    data, tangents = data_of(args), data_of(tangents)
+    results = []
+    for function in of_data(entry.pure, args), of_data(lambda *a: entry.expected(a), args):
+        loss = lambda *data, f=function: sum(y.sin().sum() for y in f(*data))  # noqa: E731
+        gradient = torch.func.grad(loss, argnums=tuple(range(len(data))))
+        results.append([torch.func.jvp(function, data, tangents), torch.func.jvp(gradient, data, tangents)])
+    assert_close(*results)
+
+
+@each_entry
+def test_only_written_arguments_get_a_new_version(entry, device):
+    args = entry.sample(Maker(device))
+    tensors = [
+        (t, t._version, i in entry.writes)
+        for i, a in enumerate(args)
+        for t in tree_leaves(a)
+        if torch.is_tensor(t)
+    ]
+    entry.run(args)
+    assert all((tensor._version > version) == written for tensor, version, written in tensors)
+
+
+@each_in_place
+def test_in_place_on_views(entry, device):
+    args = with_grad(entry.sample(Maker(device, torch.float64, n=5, row=(2,))))
+
+    def on_views(*args):
+        # All the written arguments are disjoint views of one buffer.
+        written = [args[i] for i in entry.writes]
+        buffer = torch.cat([t.flatten() for t in written] + [written[0].flatten()])
+        args, start = list(args), 0
+        for i, tensor in zip(entry.writes, written, strict=True):
+            args[i] = buffer[start : start + tensor.numel()].view(tensor.shape)
+            start += tensor.numel()
+        entry.run(args)
+        return buffer
+
+    assert torch.autograd.gradcheck(
+        of_data(on_views, args), data_of(args), check_forward_ad=True, fast_mode=True
+    )
+
+
+@each_in_place
+def test_in_place_refuses_a_leaf_and_shared_memory(entry, device):
+    args = entry.sample(Maker(device))
+    with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):
+        entry.run(with_grad(args))
+    args = [a[..., :1].expand(a.shape) if i in entry.writes else a for i, a in enumerate(args)]
+    with pytest.raises(RuntimeError, match="share one memory location"):
+        entry.run(args)

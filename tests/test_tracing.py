@@ -1,0 +1,94 @@
+"""Every op under opcheck, torch.compile, torch.export and TorchScript."""
+
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from helpers import needs_script
+from op_table import each_entry
+from op_table.entry import Maker, gradients, with_grad
+
+
+class Recorder(TorchDispatchMode):
+    """Keeps the first call of each of our ops, private ones included."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "mmops":
+            self.calls.setdefault(op, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args))
+        return op(*args, **(kwargs or {}))
+
+
+class Module(torch.nn.Module):
+    def __init__(self, entry):
+        super().__init__()
+        self.entry = entry
+
+    def forward(self, *args):
+        return self.entry.pure(*args)
+
+
+def check_with_gradients(entry, function, args):
+    args = with_grad(args)
+    results, expected = function(*args), entry.expected(args)
+    entry.check(results, expected)
+    if entry.differentiable:
+        torch.testing.assert_close(gradients(results, args), gradients(expected, args))
+
+
+@each_entry
+def test_opcheck(entry, device):
+    args = with_grad(entry.sample(Maker(device)))
+    with Recorder() as recorder:
+        results = entry.pure(*args)
+        if entry.differentiable:
+            gradients(results, args)
+    assert recorder.calls
+    for op, call in recorder.calls.items():
+        takes_gradients = not op._schema.is_mutable and not op.name().startswith("mmops::_")
+        torch.library.opcheck(op, with_grad(call) if takes_gradients else call)
+
+
+@each_entry
+def test_compiles_once_for_every_size_and_mix(entry, device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(entry.pure, fullgraph=True, dynamic=True, backend=counter)
+    # No two sizes of the first sample are equal by chance, which would make them one symbol.
+    for seed, n in enumerate((23, 12, 7)):
+        check_with_gradients(entry, compiled, entry.sample(Maker(device, n=n, row=(40,), seed=seed)))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.slow
+@each_entry
+def test_inductor(entry, device):
+    check_with_gradients(entry, torch.compile(entry.pure, fullgraph=True), entry.sample(Maker(device)))
+
+
+@each_entry
+def test_export(entry, device):
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(Module(entry), entry.sample(Maker(device))), saved)
+    loaded = torch.export.load(saved)
+    args = entry.sample(Maker(device, seed=1))
+    for program in loaded, loaded.run_decompositions():
+        assert "mmops" in program.graph_module.code
+        entry.check(program.module()(*args), entry.expected(args))
+
+
+@needs_script
+@each_entry
+def test_script(entry, device):
+    saved = io.BytesIO()
+    torch.jit.save(torch.jit.script(entry.function), saved)
+    saved.seek(0)
+    args = entry.sample(Maker(device))
+    expected = entry.expected(args)
+    entry.check(entry.run(args, torch.jit.load(saved)), expected)

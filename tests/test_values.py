@@ -1,0 +1,79 @@
+"""Every op against its reference, over dtypes, layouts and sizes."""
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from helpers import bits
+from op_table import each_entry
+from op_table.entry import LAYOUTS, Maker
+
+
+def check(entry, make):
+    args = entry.sample(make)
+    expected = entry.expected(args)
+    inputs = [
+        t
+        for i, arg in enumerate(args)
+        if i not in entry.writes
+        for t in tree_leaves(arg)
+        if torch.is_tensor(t)
+    ]
+    before = [bits(tensor).clone() for tensor in inputs]
+    results = entry.run(args)
+    entry.check(results, expected)
+    assert all(torch.equal(bits(tensor), old) for tensor, old in zip(inputs, before, strict=True))
+    if entry.differentiable:
+        assert {result.dtype for result in results} == {make.dtype}
+
+
+def some_dtypes(entry, *wanted):
+    return [dtype for dtype in wanted if dtype in entry.dtypes] or entry.dtypes[:1]
+
+
+@each_entry
+def test_dtypes(entry, device):
+    for dtype in entry.dtypes:
+        for row in (16,), (5,):
+            check(entry, Maker(device, dtype, row=row))
+
+
+@each_entry
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(entry, device, layout):
+    for dtype in some_dtypes(entry, torch.bfloat16, torch.complex64, torch.uint8):
+        for row in (72,), (3, 8), (2, 3, 5):
+            check(entry, Maker(device, dtype, row=row, layout=layout))
+
+
+@each_entry
+def test_sizes(entry, device):
+    for dtype in some_dtypes(entry, torch.bfloat16, torch.float32):
+        for n, row in (
+            (0, (4,)),
+            (1, ()),
+            (3, (0,)),
+            (4500, (2,)),
+            (70, (1032,)),
+            (5, (3420,)),
+            (3, (17001,)),
+            (3, (20000,)),
+        ):
+            check(entry, Maker(device, dtype, n=n, row=row))
+
+
+@each_entry
+def test_fake_results_have_the_real_strides(entry, device):
+    args = entry.sample(Maker(device, row=(3, 4), layout="transposed"))
+    with FakeTensorMode() as mode:
+        fakes = entry.run(tree_map_only(torch.Tensor, mode.from_tensor, args))
+    describe = lambda tensors: [(t.shape, t.stride(), t.dtype, t.device) for t in tensors]  # noqa: E731
+    assert describe(fakes) == describe(entry.run(args))
+    assert all(t.is_meta for t in entry.run(tree_map_only(torch.Tensor, lambda t: t.to("meta"), args)))
+
+
+@each_entry
+def test_inference_mode(entry, device):
+    with torch.inference_mode():
+        check(entry, Maker(device, some_dtypes(entry, torch.float32)[0]))
