@@ -72,7 +72,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
 
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.build_temp = f"{self.build_temp}-torch{torch.__version__}"
+        self.build_temp = f"build/torch-{torch.__version__}"  # kept, so that a reinstall is incremental
 
     def run(self) -> None:
         super().run()

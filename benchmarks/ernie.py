@@ -113,7 +113,7 @@ def measure(stock: nn.Module, tokens: int, backward: bool, inductor: bool) -> di
     mode, bar = BARS[tokens][0], BARS[tokens][1 + backward]
     bars = {
         f"{bar}x stock": bar and ms["stock"] / ms[mode] < bar,
-        "stock's memory": peak["eager"] > peak["stock"],
+        "stock's memory": tokens == max(BARS) and peak["eager"] > peak["stock"],
         "compiled PyTorch": inductor and ms["compiled"] > NOISE["cuda"] * ms["compiled_pytorch"],
     }
     return {

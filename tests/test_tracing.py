@@ -1,5 +1,6 @@
 """Every op under opcheck, torch.compile, torch.export and TorchScript."""
 
+import inspect
 import io
 
 import pytest
@@ -91,4 +92,6 @@ def test_script(entry, device):
     saved.seek(0)
     args = entry.sample(Maker(device))
     expected = entry.expected(args)
-    entry.check(entry.run(args, torch.jit.load(saved)), expected)
+    call = inspect.signature(entry.function).bind(*args)
+    call.apply_defaults()  # a saved function loses them
+    entry.check(entry.run(call.args, torch.jit.load(saved)), expected)

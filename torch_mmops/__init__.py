@@ -2,6 +2,7 @@
 
 from torch_mmops import _extension  # noqa: F401  (registers the ops)
 from torch_mmops.faults import check_errors
+from torch_mmops.indexing import index_put, index_put_
 from torch_mmops.modality import (
     masked_scatter_rows,
     masked_scatter_rows_,
@@ -20,6 +21,8 @@ __all__ = [
     "gather_rows",
     "grouped_scatter_add",
     "grouped_scatter_add_",
+    "index_put",
+    "index_put_",
     "join_rows",
     "masked_scatter_rows",
     "masked_scatter_rows_",

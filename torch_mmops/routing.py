@@ -21,8 +21,9 @@ class RoutePlan(NamedTuple):
     """`[G + 1]`: group g owns rows `offsets[g]:offsets[g + 1]`. `offsets[1:]` is `grouped_mm`'s `offs`."""
 
 
-# Saved programs that take or return a plan hold this name.
+# Saved programs that take or return a plan hold this name, and their example inputs hold the class.
 _pytree._register_namedtuple(RoutePlan, serialized_type_name="torch_mmops.RoutePlan")
+torch.serialization.add_safe_globals([RoutePlan])
 
 
 def route_plan(keys: Tensor, num_groups: int) -> RoutePlan:
@@ -68,7 +69,7 @@ def split_rows(x: Tensor, plan: RoutePlan, sizes: list[int] | None = None) -> li
             less than the count is a fault. None reads the exact sizes from the device, in one host sync.
     """
     if sizes is None:
-        counts: list[int] = plan.offsets.diff().tolist()
+        counts: list[int] = plan.offsets.diff().long().tolist()
         sizes = counts
     return torch.ops.mmops.split_rows(x, plan.slot, plan.source, plan.offsets, sizes)
 

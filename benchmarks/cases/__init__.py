@@ -1,5 +1,5 @@
 """The cases, a table for each family of ops."""
 
-from benchmarks.cases import routing, segments
+from benchmarks.cases import indexing, routing, segments
 
-TABLES = {"routing": routing.CASES, "segments": segments.CASES}
+TABLES = {"routing": routing.CASES, "segments": segments.CASES, "indexing": indexing.CASES}

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "common/indexing.h"
 #include "common/reduction.h"
 #include "common/routing.h"
 #include "common/segments.h"
@@ -10,12 +11,14 @@
 
 namespace mmops {
 
-using Route = std::variant<GatherRoute, DispatchRoute, SplitRoute, JoinRoute, MaskedRoute, TextImageRoute>;
+using Route = std::variant<GatherRoute, DispatchRoute, SplitRoute, JoinRoute, MaskedRoute, TextImageRoute,
+                           IndexRoute<1>, IndexRoute<kMaxAxes>>;
 
-using Segmentation = std::variant<Choices, Offsets, Bins>;
+using Segmentation = std::variant<Choices, Offsets, Bins, Runs, Broadcasts>;
 
 // Independent work on each of a range of integers: `void operator()(int64_t, const Faults&) const`.
-using Step = std::variant<GroupOffsets, MarkSuperseded, SideRanks, TextImageTargets, SegmentIds>;
+using Step =
+    std::variant<GroupOffsets, MarkSuperseded, SideRanks, TextImageTargets, SegmentIds, Locate, MatchMasks>;
 
 // What a route's moves carry. With weights, move i is multiplied by weight i, as elements of `dtype`.
 struct Cargo {

@@ -39,6 +39,18 @@ struct Rows {
   }
 };
 
+// An index that has been loaded but not yet looked at. A thread stalls on the first use of a load, so one
+// that wants several in flight holds them in this form.
+struct Index {
+  int32_t low, high;
+  bool is_int64;
+
+  MMOPS_HOST_DEVICE static Index of(int64_t value) { return {int32_t(value), int32_t(value >> 32), true}; }
+  MMOPS_HOST_DEVICE operator int64_t() const {
+    return is_int64 ? int64_t(uint64_t(high) << 32 | uint32_t(low)) : low;
+  }
+};
+
 // An int32 or int64 tensor, read in flat order.
 struct Indices {
   const char* data = nullptr;
@@ -48,12 +60,11 @@ struct Indices {
 
   MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
-  // Reading halves needs no branch on the type, which would keep a thread's loads from overlapping.
-  MMOPS_HOST_DEVICE int64_t operator[](int64_t position) const {
+  MMOPS_HOST_DEVICE Index load(int64_t position) const {
     const auto* halves = reinterpret_cast<const int32_t*>(data + axes.offset(position));
-    const int32_t low = halves[0], high = halves[is_int64];
-    return is_int64 ? int64_t(uint64_t(high) << 32 | uint32_t(low)) : low;
+    return {halves[0], halves[is_int64], is_int64};
   }
+  MMOPS_HOST_DEVICE int64_t operator[](int64_t position) const { return load(position); }
 };
 
 // A tensor of bools or of any integer type: keys, token types and masks.
@@ -96,6 +107,7 @@ struct Labels {
 // A factor for each row, in the rows' dtype or in float32.
 struct Weights {
   const char* data = nullptr;
+  int64_t count = 0;
   Axes axes;
   bool is_float32 = false;
 

@@ -6,7 +6,7 @@
 //   int64_t longest() const;                                 // a bound on any segment's length
 //   Segment segment(int64_t m, const Faults&) const;
 //   int64_t owner(int64_t entry) const;                      // the only segment that may hold it
-//   int64_t row(int64_t m, int64_t entry) const;             // unchecked: the reducer checks it
+//   Index row(int64_t m, int64_t entry) const;               // or int64_t; the reducer checks it
 //
 // Note [Long segments]
 // The entries are also cut into chunks of a fixed length. A segment no longer than a chunk is reduced whole
@@ -32,6 +32,7 @@ struct Segment {
 struct SegmentationTraits {
   static constexpr bool kNegativeIsPadding = false;
   static constexpr bool kOnlySums = true;
+  static constexpr bool kIsTuned = true;  // worth the build time of wide CUDA kernels
   static constexpr FaultKind kRowFault = FaultKind::kIndex;
 };
 
@@ -50,7 +51,7 @@ struct Choices : SegmentationTraits {
     return {{t * per_token, (t + 1) * per_token}, t};
   }
   MMOPS_HOST_DEVICE int64_t owner(int64_t entry) const { return entry / per_token; }
-  MMOPS_HOST_DEVICE int64_t row(int64_t, int64_t entry) const { return slot[entry]; }
+  MMOPS_HOST_DEVICE Index row(int64_t, int64_t entry) const { return slot.load(entry); }
 };
 
 enum class ReduceKind : uint8_t {
@@ -75,6 +76,9 @@ struct Reduction {
   Access access() const {
     return rows.access() | out.access() | base.access() | rivals.access() | own.access();
   }
+
+  // The bytes that partial results may take. It binds only when a few rows are read many times.
+  int64_t scratch_budget() const { return greater<int64_t>(rows.count * row_bytes / 25, 8 << 20); }
 };
 
 // A reducer folds the terms of one element with `merge`, and `finish`es the result.
@@ -151,19 +155,12 @@ struct Chunks {
     MMOPS_HOST_DEVICE Segment ending() const { return span.end == segment.span.end ? segment : Segment{}; }
   };
 
-  int64_t length = INT64_MAX;
-  int64_t count = 0;
+  int64_t length, count;
 
-  // Chunks of at least `least` entries, if any segment can be longer than that. They grow until their
-  // partial results fit in 4% of the input or in 8 MiB, which matters when a few rows are read many times.
+  // There are none if no segment can be long.
   template <class Segmentation>
-  static Chunks of(const Segmentation& segmentation, const Reduction& reduction, int64_t least) {
-    const int64_t partial_bytes = 2 * reduction.row_bytes + 64;  // wider sums, padding and an ending
-    const int64_t budget = greater<int64_t>(reduction.rows.count * reduction.row_bytes / 25, 8 << 20);
-    const int64_t most = greater<int64_t>(budget / partial_bytes, 1);
-    const int64_t length = greater(least, ceil_div(segmentation.entries, most));
-    if (segmentation.longest() <= length) return {};
-    return {length, ceil_div(segmentation.entries, length)};
+  static Chunks of(const Segmentation& segmentation, int64_t length) {
+    return {length, segmentation.longest() > length ? ceil_div(segmentation.entries, length) : 0};
   }
 
   template <class Segmentation>

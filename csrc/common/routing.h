@@ -19,8 +19,9 @@ struct DispatchRoute : RouteTraits {
   Access access() const { return tokens.access() | packed.access(); }
 
   MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
-    const int64_t row = i < slot.count ? slot[i] : -1;
-    const int64_t filler = i < slot.count ? source[i] : -1;
+    if (i >= slot.count) return {{}, {}, packed[i]};
+    const Index loaded[] = {slot.load(i), source.load(i)};
+    const int64_t row = loaded[0], filler = loaded[1];
     const bool filled =
         filler >= 0 && faults.check(FaultKind::kSource, filler, slot.count) && slot[filler] == i;
     Move move;
@@ -157,7 +158,8 @@ struct TextImageRoute : RouteTraits {
 
   MMOPS_HOST_DEVICE Move operator()(int64_t token, const Faults& faults) const {
     // Loading both indices beside the type saves a round trip to memory.
-    const int64_t text_row = indices[0][token], image_row = indices[1][token], type = types[token];
+    const Index text_row = indices[0].load(token), image_row = indices[1].load(token);
+    const int64_t type = types[token];
     if (type < 0 || (superseded && superseded[token])) return {};
     const int side = type > 0;
     const Rows& buffer = is_scatter ? to[side] : from[side];

@@ -19,7 +19,9 @@ struct Offsets : SegmentationTraits {
   MMOPS_HOST_DEVICE int64_t owner(int64_t entry) const {
     return partition_point(0, segments - 1, [&](int64_t m) { return offsets[m + 1] <= entry; });
   }
-  MMOPS_HOST_DEVICE int64_t row(int64_t, int64_t entry) const { return index ? index[entry] : entry; }
+  MMOPS_HOST_DEVICE Index row(int64_t, int64_t entry) const {
+    return index ? index.load(entry) : Index::of(entry);
+  }
 };
 
 // Segment m has the rows groups[b, m, :counts[b, m]] of each buffer b in turn. It owns as many entries as
@@ -45,7 +47,7 @@ struct Bins : SegmentationTraits {
 
   MMOPS_HOST_DEVICE int64_t owner(int64_t entry) const { return entry / longest(); }
 
-  MMOPS_HOST_DEVICE int64_t row(int64_t m, int64_t entry) const {
+  MMOPS_HOST_DEVICE Index row(int64_t m, int64_t entry) const {
     int64_t bin = m, rank = entry - m * longest();
     MMOPS_KEEP_LOOP
     for (int64_t b = 1; b < buffers; ++b, bin += segments) {
@@ -54,7 +56,7 @@ struct Bins : SegmentationTraits {
       if (rank < count) break;
       rank -= count;
     }
-    return groups[bin * capacity + rank];
+    return groups.load(bin * capacity + rank);
   }
 };
 

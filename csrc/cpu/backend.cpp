@@ -15,6 +15,7 @@ class CpuBackend final : public Backend {
 
   void move_rows(const Route& route, const Cargo& cargo) override { cpu::move_rows(route, cargo, faults_); }
   void sort_pass(const SortPass& pass) override { cpu::sort_pass(pass, faults_); }
+  void scatter_add(const ScatterAdd& job) override { cpu::scatter_add(job, faults_); }
   void dot_rows(const RowDots& dots) override { cpu::dot_rows(dots, faults_); }
 
   void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) override {

@@ -8,6 +8,7 @@ namespace mmops::cpu {
 void move_rows(const Route& route, const Cargo& cargo, const Faults& faults);
 void sort_pass(const SortPass& pass, const Faults& faults);
 void reduce_rows(const Segmentation& segmentation, const Reduction& reduction, const Faults& faults);
+void scatter_add(const ScatterAdd& job, const Faults& faults);
 void dot_rows(const RowDots& dots, const Faults& faults);
 
 }  // namespace mmops::cpu

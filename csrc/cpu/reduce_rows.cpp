@@ -124,7 +124,9 @@ template <class Segmentation, class Reducer>
 void reduce(const Segmentation& segmentation, const Reduction& job, Reducer reducer, const Faults& faults) {
   using Acc = typename Reducer::Acc;
   const int64_t columns = job.row_bytes / sizeof(typename Reducer::Element);
-  const Chunks chunks = Chunks::of(segmentation, job, kLeastChunk);
+  const int64_t most_chunks = job.scratch_budget() / (columns * sizeof(Acc) + sizeof(Segment)) + 1;
+  const Chunks chunks =
+      Chunks::of(segmentation, std::max(kLeastChunk, ceil_div(segmentation.entries, most_chunks)));
   const std::unique_ptr<Acc[]> partials(new Acc[chunks.count * columns]);
   std::vector<Segment> endings(chunks.count);
 

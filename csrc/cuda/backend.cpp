@@ -1,6 +1,7 @@
 // Binds the kernels to PyTorch: its device, its stream and its allocator.
 #include "ops/backend.h"
 
+#include <ATen/cuda/EmptyTensor.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
@@ -21,7 +22,7 @@ class CudaBackend final : public Backend {
   CudaBackend(const char* op, c10::Device device)
       : guard_(device),
         mailbox_(DeviceMailbox::of(device.index())),
-        is_captured_(c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None),
+        is_captured_(is_capturing()),
         context_{c10::cuda::getCurrentCUDAStream(device.index()), mailbox_.faults_for(op, is_captured_)} {
     if (!is_captured_) mailbox_.poll(/*deferred=*/true);
   }
@@ -30,6 +31,7 @@ class CudaBackend final : public Backend {
     check(cuda::move_rows(route, cargo, context_));
   }
   void dot_rows(const RowDots& dots) override { check(cuda::dot_rows(dots, context_)); }
+  void scatter_add(const ScatterAdd& job) override { check(cuda::scatter_add(job, context_)); }
   void for_each(const Step& step, int64_t count) override { check(cuda::for_each(step, count, context_)); }
 
   void sort_pass(const SortPass& pass) override {
@@ -58,6 +60,14 @@ class CudaBackend final : public Backend {
 
 std::unique_ptr<Backend> open_backend(const char* op, c10::Device device) {
   return std::make_unique<CudaBackend>(op, device);
+}
+
+at::TensorBase empty(at::IntArrayRef shape, at::ScalarType dtype, c10::Device device) {
+  return at::detail::empty_cuda(shape, dtype, device, std::nullopt);
+}
+
+bool is_capturing() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 }
 
 }  // namespace mmops::cuda

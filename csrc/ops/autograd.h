@@ -4,8 +4,6 @@
 // the op itself, so a derivative is a few lines, and higher orders follow by themselves.
 #pragma once
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
 #include "ops/registry.h"
 
 namespace mmops {

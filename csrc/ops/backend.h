@@ -1,7 +1,7 @@
 // The engines that ops are built from, on whichever device a call runs.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/core/TensorBase.h>
 
 #include <memory>
 
@@ -19,6 +19,7 @@ class Backend {
   virtual void sort_pass(const SortPass& pass) = 0;
   virtual void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) = 0;
   virtual void dot_rows(const RowDots& dots) = 0;
+  virtual void scatter_add(const ScatterAdd& job) = 0;
   virtual void for_each(const Step& step, int64_t count) = 0;
 };
 
@@ -28,6 +29,8 @@ std::unique_ptr<Backend> open_backend(const char* op);
 
 namespace cuda {
 std::unique_ptr<Backend> open_backend(const char* op, c10::Device device);
-}
+at::TensorBase empty(at::IntArrayRef shape, at::ScalarType dtype, c10::Device device);
+bool is_capturing();
+}  // namespace cuda
 
 }  // namespace mmops

@@ -26,27 +26,9 @@ void check_masked_scatter(const Op& op, In base, In mask, In src, bool accumulat
 
 // `out` is either `base` or a fresh tensor.
 void masked_scatter(const Op& op, In out, In base, In mask, In src, bool accumulate) {
-  const auto backend = op.open();
-  const bool in_place = out.is_same(base);
-  const int64_t leading = mask.dim();
-  const Tensor rank = op.empty({mask.numel()}, at::kInt);
-  SortOutputs ranked{rank.data_ptr<int32_t>()};
-  ranked.check = {src.size(0), /*exact=*/true};
-  sort_keys(op, *backend, {op.labels(mask), KeyKind::kMask, 1}, ranked);
-
-  if (accumulate) {
-    backend->reduce_rows(Choices{{}, mask.numel(), mask.numel(), 1, op.indices(rank), in_place},
-                         {ReduceKind::kSum, dtype_of(base), row_bytes(src), op.rows(src),
-                          op.rows(out, leading), op.rows(base, leading)});
-  } else {
-    backend->move_rows(MaskedRoute{{},
-                                   in_place ? Rows{} : op.rows(base, leading),
-                                   op.rows(src),
-                                   op.rows(out, leading),
-                                   {},
-                                   ranked.slot},
-                       {row_bytes(src)});
-  }
+  scatter_by_mask(op, *op.open(), mask, src.size(0), accumulate,
+                  {ReduceKind::kSum, accumulate ? dtype_of(base) : Dtype{}, row_bytes(src), op.rows(src),
+                   op.rows(out, mask.dim()), op.rows(base, mask.dim())});
 }
 
 Tensor masked_scatter_rows_shape(In base, In mask, In src, bool accumulate) {
@@ -190,7 +172,8 @@ void text_image_gather_scatter(In input, In text, In image, In types, In text_in
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define<masked_scatter_rows_shape, masked_scatter_rows>(
       library, "masked_scatter_rows(Tensor base, Tensor mask, Tensor src, bool accumulate=False) -> Tensor");
-  define<masked_scatter_rows_in_place_shape, masked_scatter_rows_in_place>(
+  define_in_place<ops::masked_scatter_rows_, masked_scatter_rows_in_place_shape, masked_scatter_rows_in_place,
+                  0>(
       library, "masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()");
   define<masked_select_rows_shape, masked_select_rows>(
       library, "masked_select_rows(Tensor x, Tensor mask, SymInt size) -> Tensor");
@@ -203,11 +186,12 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
 
   define<masked_zero_rows_shape, masked_zero_rows>(library,
                                                    "_masked_zero_rows(Tensor x, Tensor mask) -> Tensor");
-  define<text_image_shape, text_image<true>>(library,
-                                             "_text_image_scatter(Tensor input, Tensor(a!) text_input, "
-                                             "Tensor(b!) image_input, Tensor token_type_ids, "
-                                             "Tensor text_index, Tensor image_index) -> ()");
-  define<text_image_shape, text_image<false>>(
+  define_in_place<ops::text_image_scatter, text_image_shape, text_image<true>, 1, 2>(
+      library,
+      "_text_image_scatter(Tensor input, Tensor(a!) text_input, "
+      "Tensor(b!) image_input, Tensor token_type_ids, "
+      "Tensor text_index, Tensor image_index) -> ()");
+  define_in_place<ops::text_image_gather, text_image_shape, text_image<false>, 0>(
       library,
       "_text_image_gather(Tensor(a!) input, Tensor text_input, Tensor image_input, Tensor token_type_ids, "
       "Tensor text_index, Tensor image_index) -> ()");

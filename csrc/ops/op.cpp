@@ -121,6 +121,14 @@ void Op::check_key_count(Arg arg) const {
               count);
 }
 
+void Op::check_not_capturing(const Tensor& tensor, const char* what) const {
+#ifdef MMOPS_WITH_CUDA
+  const bool is_traced = tensor.key_set().has(c10::DispatchKey::Python);
+  TORCH_CHECK(!device_.is_cuda() || is_traced || !cuda::is_capturing(), *this, what,
+              " cannot be used while a CUDA graph is captured; move them to ", device_, " first");
+#endif
+}
+
 void Op::check_writable(Arg arg, std::initializer_list<Arg> inputs) const {
   TORCH_CHECK(at::has_internal_overlap(arg.tensor) != at::MemOverlap::Yes, *this, "cannot write to ", arg,
               ": several of its elements share one memory location; clone it first");
@@ -142,10 +150,15 @@ Axes Op::axes(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t element_by
 
 Rows Op::rows(const Tensor& tensor, int64_t leading) const {
   const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  return rows(tensor, sizes.slice(0, leading), strides.slice(0, leading), sizes.slice(leading),
+              strides.slice(leading));
+}
+
+Rows Op::rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef outer_strides,
+              at::IntArrayRef inner_sizes, at::IntArrayRef inner_strides) const {
   const int64_t bytes = tensor.element_size();
-  return {bytes_of(tensor), c10::multiply_integers(sizes.slice(0, leading)),
-          axes(sizes.slice(0, leading), strides.slice(0, leading), bytes),
-          axes(sizes.slice(leading), strides.slice(leading), bytes, Axes{1, {bytes}, {1}})};
+  return {bytes_of(tensor), c10::multiply_integers(outer_sizes), axes(outer_sizes, outer_strides, bytes),
+          axes(inner_sizes, inner_strides, bytes, Axes{1, {bytes}, {1}})};
 }
 
 Indices Op::indices(const Tensor& tensor) const {
@@ -160,11 +173,16 @@ Labels Op::labels(const Tensor& tensor) const {
 
 Weights Op::weights(const OptionalTensor& tensor) const {
   if (!given(tensor)) return {};
-  return {bytes_of(*tensor), axes(tensor->sizes(), tensor->strides(), tensor->element_size()),
+  return {bytes_of(*tensor), tensor->numel(),
+          axes(tensor->sizes(), tensor->strides(), tensor->element_size()),
           tensor->scalar_type() == at::kFloat};
 }
 
 Tensor Op::empty(SymIntArrayRef shape, at::ScalarType dtype) const {
+  // Going straight to the allocator saves a tenth of a small call.
+#ifdef MMOPS_WITH_CUDA
+  if (device_.is_cuda()) return cuda::empty(C10_AS_INTARRAYREF_SLOW(shape), dtype, device_);
+#endif
   return at::empty_symint(shape, at::TensorOptions(device_).dtype(dtype));
 }
 

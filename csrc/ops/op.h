@@ -49,11 +49,15 @@ class Op {
   void check_differentiable(Arg arg) const;  // summable, and not an integer
   void check_weights(Arg weights, Arg rows, SymIntArrayRef shape, const char* why) const;
   void check_key_count(Arg arg) const;
+  // Before `tensor`, described as `what`, is copied from the host.
+  void check_not_capturing(const Tensor& tensor, const char* what) const;
   // For an in-place kernel. Meta tensors have no memory to compare, so shape functions do not call it.
   void check_writable(Arg arg, std::initializer_list<Arg> inputs) const;
 
   // Views of real tensors. The first `leading` dimensions number the rows.
   Rows rows(const Tensor& tensor, int64_t leading = 1) const;
+  Rows rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef outer_strides,
+            at::IntArrayRef inner_sizes, at::IntArrayRef inner_strides) const;
   Indices indices(const Tensor& tensor) const;
   Labels labels(const Tensor& tensor) const;
   Weights weights(const OptionalTensor& tensor) const;

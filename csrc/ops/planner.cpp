@@ -53,4 +53,19 @@ Tensor find_superseded(const Op& op, Backend& backend, const Tensor& targets, in
   return superseded;
 }
 
+void scatter_by_mask(const Op& op, Backend& backend, const Tensor& mask, int64_t expected, bool accumulate,
+                     const Reduction& job) {
+  const Tensor rank = op.empty({mask.numel()}, at::kInt);
+  SortOutputs ranked{rank.data_ptr<int32_t>()};
+  ranked.check = {expected, /*exact=*/true};
+  sort_keys(op, backend, {op.labels(mask), KeyKind::kMask, 1}, ranked);
+
+  const bool in_place = job.out.data == job.base.data;
+  if (accumulate)
+    backend.reduce_rows(Choices{{}, mask.numel(), mask.numel(), 1, op.indices(rank), in_place}, job);
+  else
+    backend.move_rows(MaskedRoute{{}, in_place ? Rows{} : job.base, job.rows, job.out, {}, ranked.slot},
+                      {job.row_bytes});
+}
+
 }  // namespace mmops

@@ -29,4 +29,10 @@ Tensor sorted_entries(const Op& op, Backend& backend, const SortKeys& keys);
 // deterministic, and its last write wins.
 Tensor find_superseded(const Op& op, Backend& backend, const Tensor& targets, int64_t places);
 
+// Ranks `mask`, and sets each masked row of `job.out` to the next of `job.rows`, or adds that to `job.base`.
+// The other rows are those of the base. A true count other than `expected`, if that is not negative, is a
+// fault.
+void scatter_by_mask(const Op& op, Backend& backend, const Tensor& mask, int64_t expected, bool accumulate,
+                     const Reduction& job);
+
 }  // namespace mmops

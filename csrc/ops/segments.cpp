@@ -229,8 +229,9 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
                                                "Tensor? weights=None, str reduce=\"sum\") -> Tensor");
   define<grouped_scatter_add_shape, grouped_scatter_add>(
       library, "grouped_scatter_add(Tensor base, Tensor x, Tensor counts, Tensor groups) -> Tensor");
-  define<grouped_scatter_add_in_place_shape, grouped_scatter_add_in_place>(
-      library, "grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor groups) -> ()");
+  define_in_place<ops::grouped_scatter_add_, grouped_scatter_add_in_place_shape, grouped_scatter_add_in_place,
+                  0>(library,
+                     "grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor groups) -> ()");
 
   define<scaled_gather_shape, scaled_gather>(
       library, "_scaled_gather(Tensor x, Tensor index, Tensor weights) -> Tensor");

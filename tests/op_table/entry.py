@@ -111,7 +111,10 @@ class Entry:
 
     def pure(self, *args):
         """The op as a function with no side effect."""
-        return tuple(self.run([arg.clone() if i in self.writes else arg for i, arg in enumerate(args)]))
+        args = list(args)
+        for i in self.writes:
+            args[i] = args[i].clone()
+        return tuple(self.run(args))
 
     def expected(self, args):
         return tuple(

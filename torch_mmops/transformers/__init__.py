@@ -1,4 +1,4 @@
-"""Runs the data movement of transformers models on our ops: `patch(model)`, and `unpatch(model)` to go back."""
+"""Runs the data movement of a transformers model on our ops: see `patch`."""
 
 from torch import nn
 

@@ -41,7 +41,7 @@ def _read_sides(types: Tensor) -> Sides:
 
 
 def _share_sides(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """Reads the sides once for all layers. They ride on a private copy of the types, so no module holds state."""
+    """Reads the sides once for all layers. They ride on a copy of the types, so no module holds state."""
     is_positional = len(args) > _TYPES_POSITION
     types = args[_TYPES_POSITION] if is_positional else kwargs.get(_TYPES)
     if types is None or _needs_static_shapes(types):
@@ -83,9 +83,8 @@ def _block_forward(
 ) -> tuple[Tensor, Tensor]:
     x, types = hidden_states.flatten(0, 1), moe_mm_token_type_ids
     if types is not None and types.numel() != x.shape[0]:
-        raise ValueError(
-            f"expected {_TYPES} to have shape {tuple(hidden_states.shape[:2])}, but it has {tuple(types.shape)}"
-        )
+        expected = tuple(hidden_states.shape[:2])
+        raise ValueError(f"expected {_TYPES} to have shape {expected}, but it has {tuple(types.shape)}")
     # The sizes are read before any work is queued, so that the wait is short and the rest overlaps.
     sides = None
     if types is not None and not _needs_static_shapes(types):

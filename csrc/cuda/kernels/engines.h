@@ -23,6 +23,8 @@ cudaError_t reduce_rows(const Segmentation& segmentation, const Reduction& reduc
 
 cudaError_t dot_rows(const RowDots& dots, const Context& context);
 
+cudaError_t scatter_add(const ScatterAdd& job, const Context& context);
+
 cudaError_t for_each(const Step& step, int64_t count, const Context& context);
 
 // The current device's half of the fault mailbox. See Note [Fault mailbox].

@@ -63,23 +63,36 @@ struct Realigned {
   }
 };
 
+// A transform has a factor for each move, which is looked up with it.
 struct Unchanged {
+  struct Factor {};
+
+  __device__ Factor factor(int64_t) const { return {}; }
+
   template <class Value>
-  __device__ Value operator()(Value word, int64_t) const {
+  __device__ static Value apply(Value word, Factor) {
     return word;
   }
 };
 
 template <class T>
 struct Scaled {
+  using Factor = Accumulator<T>;
+
   Weights weights;
 
+  __device__ Factor factor(int64_t move) const { return move < weights.count ? weights.get<T>(move) : 0; }
+
   template <class Value>
-  __device__ Value operator()(Value word, int64_t move) const {
+  __device__ static Value apply(Value word, Factor weight) {
     using Elements = Pack<T, sizeof(Value) / sizeof(T)>;
-    const auto weight = weights.get<T>(move);
     return Elements::of([&](int i) { return weight * Elements{word}[i]; }).bits;
   }
+};
+
+template <class Transform>
+struct Resolved : Move {
+  typename Transform::Factor factor;
 };
 
 // A block takes several whole rows, or one of the equal pieces of a long one.
@@ -103,7 +116,8 @@ template <class Route, class Carrier, class Transform>
 __global__ void __launch_bounds__(kThreads)
     move_rows_kernel(const __grid_constant__ Route route, Carrier carrier,
                      const __grid_constant__ Transform transform, Tiling tiling, Faults faults) {
-  extern __shared__ Move moves[];
+  extern __shared__ uint4 shared_memory[];
+  auto* moves = reinterpret_cast<Resolved<Transform>*>(shared_memory);
   const uint32_t tile = tiling.pieces.quotient(blockIdx.x);
   const int64_t first_move = int64_t(tile) * tiling.rows;
   const int64_t first_word = int64_t(blockIdx.x - tile * tiling.pieces.value()) * tiling.piece_words.value();
@@ -111,31 +125,38 @@ __global__ void __launch_bounds__(kThreads)
   const int words = lesser<int64_t>(tiling.piece_words.value(), tiling.words - first_word);
 
   await_stream();
-  if (threadIdx.x < rows) moves[threadIdx.x] = route(first_move + threadIdx.x, faults);
+  if (threadIdx.x < rows) {
+    const auto factor = transform.factor(first_move + threadIdx.x);
+    moves[threadIdx.x] = {route(first_move + threadIdx.x, faults), factor};
+  }
   __syncthreads();
 
-  const auto for_each_word = [&](auto body) {
+  constexpr int kRound = kThreads * Carrier::kWordsPerThread;
+  MMOPS_KEEP_LOOP
+  for (uint32_t first_item = threadIdx.x; first_item < rows * tiling.piece_words.value();
+       first_item += kRound) {
+    const auto for_each_word = [&](auto body) {
 #pragma unroll
-    for (int step = 0; step < Carrier::kWordsPerThread; ++step) {
-      const uint32_t item = step * kThreads + threadIdx.x;
-      const int row = tiling.piece_words.quotient(item), word = item - row * tiling.piece_words.value();
-      if (row < rows && word < words) body(step, row, first_word + word);
-    }
-  };
+      for (int step = 0; step < Carrier::kWordsPerThread; ++step) {
+        const uint32_t item = first_item + step * kThreads;
+        const int row = tiling.piece_words.quotient(item), word = item - row * tiling.piece_words.value();
+        if (row < rows && word < words) body(step, moves[row], first_word + word);
+      }
+    };
 
-  typename Carrier::Loaded loaded[Carrier::kWordsPerThread];
-  for_each_word([&](int step, int row, int64_t word) {
-    if (moves[row].from && moves[row].to) loaded[step] = carrier.fetch(moves[row], word);
-  });
-  for_each_word([&](int step, int row, int64_t word) {
-    const Move& move = moves[row];
-    const typename Carrier::Value zero{};
-    if (move.to)
-      carrier.put(move.to, word,
-                  move.from ? transform(carrier.value(move, loaded[step]), first_move + row) : zero);
-    if constexpr (Route::kClears)
-      if (move.clear) carrier.put(move.clear, word, zero);
-  });
+    typename Carrier::Loaded loaded[Carrier::kWordsPerThread] = {};
+    for_each_word([&](int step, const Move& move, int64_t word) {
+      if (move.from && move.to) loaded[step] = carrier.fetch(move, word);
+    });
+    for_each_word([&](int step, const Resolved<Transform>& move, int64_t word) {
+      const typename Carrier::Value zero{};
+      if (move.to)
+        carrier.put(move.to, word,
+                    move.from ? Transform::apply(carrier.value(move, loaded[step]), move.factor) : zero);
+      if constexpr (Route::kClears)
+        if (move.clear) carrier.put(move.clear, word, zero);
+    });
+  }
 }
 
 template <class Route>
@@ -149,8 +170,8 @@ struct Mover {
     const Carrier carrier{cargo.row_bytes};
     const Tiling tiling(route.moves(), carrier.words(), kThreads * Carrier::kWordsPerThread);
     return launch(move_rows_kernel<Route, Carrier, Transform>,
-                  {tiling.blocks(), kThreads, tiling.rows * sizeof(Move)}, context.stream, route, carrier,
-                  transform, tiling, context.faults);
+                  {tiling.blocks(), kThreads, tiling.rows * sizeof(Resolved<Transform>)}, context.stream,
+                  route, carrier, transform, tiling, context.faults);
   }
 
   // Shorter rows are mostly ends.

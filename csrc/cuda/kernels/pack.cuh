@@ -29,20 +29,41 @@ struct Pack {
   __device__ static Pack load_from(const char* address) { return {load<Bits>(address)}; }
   __device__ void store_to(char* address) const { store(address, bits); }
 
+  // 16-bit floats are taken apart and put together in pairs. Otherwise the compiler gives each a register.
+  static constexpr bool kIsPaired = kIsReal<T> && sizeof(T) == 2 && kSize > 1;
+  using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
   __device__ Acc operator[](int i) const {
-    T elements[kSize];
-    memcpy(elements, &bits, sizeof(bits));
-    return Acc(elements[i]);
+    if constexpr (kIsPaired) {
+      uint32_t pairs[kSize / 2];
+      memcpy(pairs, &bits, sizeof(bits));
+      const uint32_t pair = pairs[i / 2];
+      if constexpr (std::is_same_v<T, __half>)
+        return __ushort_as_half(i % 2 ? pair >> 16 : pair);
+      else
+        return __uint_as_float(i % 2 ? pair & 0xffff0000 : pair << 16);
+    } else {
+      T elements[kSize];
+      memcpy(elements, &bits, sizeof(bits));
+      return Acc(elements[i]);
+    }
   }
 
   // Rounds `element(0)`, ..., `element(kSize - 1)` to T.
   template <class F>
   __device__ static Pack of(F element) {
-    T elements[kSize];
+    std::conditional_t<kIsPaired, Pair, T> parts[kIsPaired ? kSize / 2 : kSize];
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) elements[i] = T(element(i));
+    for (int i = 0; i < std::extent_v<decltype(parts)>; ++i) {
+      if constexpr (!kIsPaired)
+        parts[i] = T(element(i));
+      else if constexpr (std::is_same_v<T, __half>)
+        parts[i] = __floats2half2_rn(element(2 * i), element(2 * i + 1));
+      else
+        parts[i] = __floats2bfloat162_rn(element(2 * i), element(2 * i + 1));
+    }
     Pack pack;
-    memcpy(&pack.bits, elements, sizeof(pack.bits));
+    memcpy(&pack.bits, parts, sizeof(pack.bits));
     return pack;
   }
 };

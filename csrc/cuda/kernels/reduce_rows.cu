@@ -1,165 +1,215 @@
-// The row reducer. A team of threads spans a row, or a part of a wide one, and walks one segment or one
-// piece of a long segment with several rows in flight. See Note [Long segments].
-#include <cub/block/block_reduce.cuh>
+// The row reducer. A task is a short segment, or one piece of a long one: see Note [Long segments].
+//
+// A block works in three phases: a thread to a task, to find its entries; a thread to an entry, to find its
+// row; and a thread to a pack of columns, to stream a task's rows. So every index is loaded and checked once,
+// and the streaming loop, which sees only pointers in shared memory, keeps its registers for loads in flight.
+#include <cub/block/block_scan.cuh>
 
-#include "cuda/kernels/engines.h"
-#include "cuda/kernels/launch.cuh"
-#include "cuda/kernels/pack.cuh"
+#include "cuda/kernels/partials.cuh"
 
 namespace mmops::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int64_t kLeastChunk = 128;
+// The shortest power of two for which a float32 partial result is under 2% of its 16-bit rows.
+constexpr int kChunk = 128;
+constexpr int kMostTaskEntries = 2 * kChunk;
+constexpr int kLookupsInFlight = 4;
+constexpr int kMostTermBytes = 16 << 10;  // of a block's shared memory
 
-// What a thread holds: kPacks accesses of kPackSize elements, from each of kRows rows.
-template <int kPackSize_, int kPacks_, int kRows_>
+// What a thread has in flight: kPacks accesses of kPackSize elements, from each of kRows rows.
+template <int kPackSize_, int kPacks_, int kRows_, int kBlocksPerSm_>
 struct Shape {
-  static constexpr int kPackSize = kPackSize_, kPacks = kPacks_, kRows = kRows_;
+  static constexpr int kPackSize = kPackSize_, kPacks = kPacks_, kRows = kRows_, kBlocksPerSm = kBlocksPerSm_;
 };
 
-// How threads map to columns and to tasks. Teams exchange nothing, so they may straddle warps.
-struct Teams {
-  Divisor lanes;
-  int per_block;
-  int64_t per_row;
-  int64_t chunk_blocks, blocks;
-  Divisor chunk_block_spacing;
+struct Task {
+  char *out, *base, *own;  // no `out`: nothing to do
+  int64_t owner, first_entry;
+  int begin, end;  // among the entries of the block
+};
 
-  Teams(int64_t lanes_per_row, int64_t chunks, int64_t segments) {
-    per_row = greater<int64_t>(ceil_div(lanes_per_row, kWarpSize), 1);
-    lanes = per_row > 1 ? kWarpSize : greater<int64_t>(lanes_per_row, 1);
-    per_block = kThreads / lanes.value();
-    chunk_blocks = ceil_div(chunks * per_row, per_block);
-    blocks = chunk_blocks + ceil_div(segments * per_row, per_block);
+// A block takes some tasks, and one part of their columns, which is `lanes` threads wide.
+struct Tiling {
+  Divisor lanes, parts;
+  int tasks, chunk_tasks;
+  int capacity;  // the entries that shared memory holds
+  int64_t chunk_tiles, tiles;
+  Divisor chunk_tile_spacing;
+
+  template <class Segmentation>
+  Tiling(const Segmentation& segmentation, int64_t chunks, int64_t row_lanes, int term_bytes) {
+    constexpr int kMostLanes = 64, kLineLanes = 8;
+    parts = greater<int64_t>(ceil_div(row_lanes, kMostLanes), 1);
+    lanes = parts.value() == 1 ? greater<int64_t>(row_lanes, 1)
+                               : ceil_div(row_lanes, parts.value() * int64_t(kLineLanes)) * kLineLanes;
+    // Finding the rows takes two trips to memory. Tasks with few rows share those with more of their kind.
+    const int rounds = segmentation.entries < 4 * segmentation.segments ? 4 : 2;
+    chunk_tasks = greater<int>(kThreads / lanes.value(), 1);
+    tasks = lesser<int>(greater<int>(rounds * kThreads / lanes.value(), 1), kThreads);
+    const int64_t task_entries = lesser<int64_t>(segmentation.longest(), kMostTaskEntries);
+    capacity = greater<int>(lesser<int64_t>(tasks * task_entries, kMostTermBytes / term_bytes), 1);
+
+    chunk_tiles = ceil_div(chunks, chunk_tasks);
+    tiles = chunk_tiles + ceil_div(segmentation.segments, tasks);
     // Chunks are spread over the first half of the grid. All at the start, their searches would leave DRAM
     // idle; near the end, the long ones would finish alone.
-    chunk_block_spacing = greater<int64_t>(blocks / 2 / greater<int64_t>(chunk_blocks, 1), 1);
+    chunk_tile_spacing = greater<int64_t>(tiles / 2 / greater<int64_t>(chunk_tiles, 1), 1);
   }
 
-  struct Place {
-    bool is_chunk;
-    int64_t task;  // a chunk or a segment; past the last for a spare thread
-    int64_t part;  // of the row
-    int lane;
+  struct Tile {
+    bool of_chunks;
+    int64_t first_task;
+    int tasks, part;
   };
 
-  __device__ Place place() const {
-    const uint32_t turn = chunk_block_spacing.quotient(blockIdx.x);
-    const bool is_chunk = turn < chunk_blocks && turn * chunk_block_spacing.value() == blockIdx.x;
-    const int64_t block = is_chunk ? turn : blockIdx.x - lesser<int64_t>(turn + 1, chunk_blocks);
-    const int member = lanes.quotient(threadIdx.x);
-    const uint64_t team = block * per_block + member, task = per_row == 1 ? team : team / per_row;
-    return {is_chunk, member < per_block ? int64_t(task) : INT64_MAX, int64_t(team - task * per_row),
-            int(threadIdx.x - member * lanes.value())};
+  __device__ Tile tile() const {
+    const uint32_t index = parts.quotient(blockIdx.x), turn = chunk_tile_spacing.quotient(index);
+    const int part = blockIdx.x - index * parts.value();
+    if (turn < chunk_tiles && turn * chunk_tile_spacing.value() == index)
+      return {true, int64_t(turn) * chunk_tasks, chunk_tasks, part};
+    return {false, (index - lesser<int64_t>(turn + 1, chunk_tiles)) * tasks, tasks, part};
   }
 };
 
-// The columns of a partial result that one thread of the second pass adds up: at most a 32-byte sector.
-template <class Acc>
-struct alignas(lesser<size_t>(8 * sizeof(Acc), kWordBytes)) Strip {
-  static constexpr int kColumns = lesser<int>(8, 32 / sizeof(Acc));
-  Acc columns[kColumns];
-};
-
-// Scratch for long segments, stored strip by strip so that the second pass reads along the chunks.
-template <class Acc>
-struct Partials {
-  Chunks chunks;
-  int64_t columns;
-  Strip<Acc>* strips;
-
-  __host__ __device__ int64_t strips_per_row() const { return ceil_div(columns, Strip<Acc>::kColumns); }
-  size_t bytes() const { return chunks.count * (strips_per_row() * sizeof(Strip<Acc>) + sizeof(Segment)); }
-
-  __device__ Strip<Acc>& strip(int64_t index, int64_t chunk) const {
-    return strips[index * chunks.count + chunk];
-  }
-  __device__ Acc& at(int64_t chunk, uint64_t column) const {
-    return strip(column / Strip<Acc>::kColumns, chunk).columns[column % Strip<Acc>::kColumns];
-  }
-  __device__ Segment& ending(int64_t chunk) const {
-    return reinterpret_cast<Segment*>(&strip(strips_per_row(), 0))[chunk];
-  }
-};
-
-// One thread's columns of a reduction in progress.
+// One block's work, phase by phase.
 template <class Reducer, class Shape>
-struct Fragment {
+struct Block {
   using T = typename Reducer::Element;
   using Acc = typename Reducer::Acc;
   using Elements = Pack<T, Shape::kPackSize>;
+  using Extra =
+      std::conditional_t<Reducer::kComparesRows, char*, Acc>;  // an entry's rival row, or its weight
 
   const Reduction& job;
   Reducer reducer;
-  int64_t first_byte;
-  int step, packs;
-  Acc sums[Shape::kPacks][Shape::kPackSize];
+  const Tiling& tiling;
+  const Partials<Acc>& partials;
+  Tiling::Tile tile;
+  Task* tasks;
+  char** rows;  // null for an entry that adds nothing
+  Extra* extras;
 
-  __device__ Fragment(const Reduction& job, Reducer reducer, const Teams::Place& place, int lanes)
-      : job(job),
-        reducer(reducer),
-        first_byte((place.part * Shape::kPacks * lanes + place.lane) * sizeof(Elements)),
-        step(lanes * sizeof(Elements)),
-        packs(0) {
-#pragma unroll
-    for (int p = 0; p < Shape::kPacks; ++p) {
-      packs += byte(p) < job.row_bytes;
-#pragma unroll
-      for (Acc& sum : sums[p]) sum = reducer.identity();
-    }
-  }
-
-  __device__ int64_t byte(int pack) const { return first_byte + pack * step; }
-
-  template <class F>
-  __device__ void for_each_pack(F f) const {
-#pragma unroll
-    for (int p = 0; p < Shape::kPacks; ++p)
-      if (p < packs) f(p);
-  }
-
-  __device__ void fetch(const Rows& rows, int64_t row, Elements (&into)[Shape::kPacks]) const {
-    for_each_pack([&](int p) { into[p] = Elements::load_from(rows[row].at(byte(p))); });
+  __host__ __device__ static bool has_extras(const Reduction& job) {
+    return Reducer::kComparesRows || job.weights;
   }
 
   template <class Segmentation>
-  __device__ void accumulate(const Segmentation& segmentation, int64_t m, int64_t target, Span span,
-                             const Faults& faults) {
-    int64_t offsets[Shape::kPacks];
-    for_each_pack([&](int p) { offsets[p] = job.rows.inner.offset(byte(p)); });
-    Elements own[Shape::kPacks];
-    if constexpr (Reducer::kComparesRows) fetch(job.own, target, own);
+  __device__ Task find_task(const Segmentation& segmentation, int64_t id, const Faults& faults) const {
+    Chunks::Piece piece;
+    if (tile.of_chunks && id < partials.chunks.count) {
+      piece = partials.chunks.piece(segmentation, id, faults);
+      if (tile.part == 0) partials.ending(id) = piece.ending();
+    } else if (!tile.of_chunks && id < segmentation.segments) {
+      const Segment segment = segmentation.segment(id, faults);
+      if (segment.span.size() <= kChunk) piece = {id, segment, segment.span};
+    }
+    const int64_t target = piece.segment.target;
+    if (target < 0) return {};
+    return {job.out[target].data,
+            job.base && !tile.of_chunks ? job.base[target].data : nullptr,
+            Reducer::kComparesRows ? job.own[target].data : nullptr,
+            piece.owner,
+            piece.span.begin,
+            0,
+            int(piece.span.size())};
+  }
 
+  // Fills `rows` and `extras` for tasks [first, last).
+  template <class Segmentation>
+  __device__ void find_rows(const Segmentation& segmentation, int first, int last,
+                            const Faults& faults) const {
+    const int begin = tasks[first].begin, count = tasks[last - 1].end - begin;
     int64_t stray = 0;
     bool has_stray = false;
-    for (int64_t entry = span.begin; entry < span.end; entry += Shape::kRows) {
-      // Past the end, the last entry is read again: that is cheaper than a branch around each load.
-      int64_t rows[Shape::kRows];
+    MMOPS_KEEP_LOOP
+    for (int batch = threadIdx.x; batch < count; batch += kLookupsInFlight * kThreads) {
+      decltype(segmentation.row(0, 0)) loaded[kLookupsInFlight];
+      int64_t entries[kLookupsInFlight];
 #pragma unroll
-      for (int r = 0; r < Shape::kRows; ++r) rows[r] = segmentation.row(m, lesser(entry + r, span.end - 1));
-
-      Elements values[Shape::kRows][Shape::kPacks], rivals[Shape::kRows][Shape::kPacks];
-      bool live[Shape::kRows];
-#pragma unroll
-      for (int r = 0; r < Shape::kRows; ++r) {
-        const bool exists = within(rows[r], job.rows.count);
-        if (!exists && !(Segmentation::kNegativeIsPadding && rows[r] < 0)) has_stray = true, stray = rows[r];
-        live[r] = exists && entry + r < span.end;
-        if (!live[r]) continue;
-        const char* row = job.rows[rows[r]].data;
-        for_each_pack([&](int p) { values[r][p] = Elements::load_from(row + offsets[p]); });
-        if constexpr (Reducer::kComparesRows) fetch(job.rivals, rows[r], rivals[r]);
+      for (int j = 0; j < kLookupsInFlight; ++j) {
+        const int i = batch + j * kThreads;
+        if (i >= count) break;
+        int task = first;
+        for (int step = 1 << (31 - __clz(last - first)); step > 0; step /= 2)
+          if (task + step < last && tasks[task + step].begin <= begin + i) task += step;
+        entries[j] = tasks[task].first_entry + (begin + i - tasks[task].begin);
+        loaded[j] = segmentation.row(tasks[task].owner, entries[j]);
       }
+#pragma unroll
+      for (int j = 0; j < kLookupsInFlight; ++j) {
+        const int i = batch + j * kThreads;
+        if (i >= count) break;
+        if constexpr (!Reducer::kComparesRows)
+          if (job.weights) extras[i] = job.weights.template get<T>(entries[j]);
+        const int64_t row = loaded[j];
+        const bool is_live = within(row, job.rows.count);
+        if (!is_live && (row >= 0 || !Segmentation::kNegativeIsPadding)) {
+          stray = row;
+          has_stray = true;
+        }
+        rows[i] = is_live ? job.rows[row].data : nullptr;
+        if constexpr (Reducer::kComparesRows) extras[i] = is_live ? job.rivals[row].data : nullptr;
+      }
+    }
+    if (has_stray) faults.report(Segmentation::kRowFault, stray, job.rows.count);
+  }
 
+  // Reduces one lane's columns of one task, whose entries are [begin, end) of `rows`.
+  __device__ void stream(int task, int lane, int begin, int end) const {
+    constexpr int kPacks = Shape::kPacks, kPackSize = Shape::kPackSize, kRows = Shape::kRows;
+    const int lanes = tiling.lanes.value();
+    const int64_t first_column = (int64_t(tile.part) * kPacks * lanes + lane) * kPackSize;
+    const auto column = [&](int p) { return first_column + p * lanes * kPackSize; };
+    const auto offset = [&](const Rows& of, int p) {
+      const int64_t byte = (partials.columns.begin + column(p)) * sizeof(T);
+      return kPackSize > 1 ? byte : of.inner.offset(byte);
+    };
+    const auto for_each_pack = [&](auto body) {
 #pragma unroll
-      for (int r = 0; r < Shape::kRows; ++r) {
-        if (!live[r]) continue;
-        const Acc weight = job.weights ? job.weights.template get<T>(entry + r) : Acc(1);
+      for (int p = 0; p < kPacks; ++p)
+        if (p == 0 || column(p) < partials.columns.size()) body(p);
+    };
+    if (first_column >= partials.columns.size()) return;
+
+    Elements base[kPacks] = {}, own[kPacks];
+    int64_t offsets[kPacks];
+    for_each_pack([&](int p) {
+      offsets[p] = offset(job.rows, p);
+      if (tasks[task].base) base[p] = Elements::load_from(tasks[task].base + offset(job.base, p));
+      if constexpr (Reducer::kComparesRows)
+        own[p] = Elements::load_from(tasks[task].own + offset(job.own, p));
+    });
+
+    Acc sums[kPacks][kPackSize];
 #pragma unroll
-        for (int p = 0; p < Shape::kPacks; ++p)
+    for (int i = 0; i < kPacks * kPackSize; ++i) sums[i / kPackSize][i % kPackSize] = reducer.identity();
+    MMOPS_KEEP_LOOP
+    for (int entry = begin; entry < end; entry += kRows) {
+      Elements values[kRows][kPacks], rivals[kRows][kPacks];
+      bool is_live[kRows];
 #pragma unroll
-          for (int i = 0; i < Shape::kPackSize; ++i) {
+      for (int r = 0; r < kRows; ++r) {
+        const char* row = entry + r < end ? rows[entry + r] : nullptr;
+        is_live[r] = row != nullptr;
+#pragma unroll
+        for (Elements& value : values[r]) value = {};
+        for_each_pack([&](int p) {
+          if (is_live[r]) values[r][p] = Elements::load_from(row + offsets[p]);
+          if constexpr (Reducer::kComparesRows)
+            if (is_live[r]) rivals[r][p] = Elements::load_from(extras[entry + r] + offset(job.rivals, p));
+        });
+      }
+#pragma unroll
+      for (int r = 0; r < kRows; ++r) {
+        if (!is_live[r]) continue;
+        Acc weight(1);
+        if constexpr (!Reducer::kComparesRows)
+          if (job.weights) weight = extras[entry + r];
+#pragma unroll
+        for (int p = 0; p < kPacks; ++p)
+#pragma unroll
+          for (int i = 0; i < kPackSize; ++i) {
             Acc term = values[r][p][i];
             if constexpr (Reducer::kComparesRows)
               term = reducer.term(term, rivals[r][p][i], own[p][i]);
@@ -169,157 +219,113 @@ struct Fragment {
           }
       }
     }
-    if (has_stray) faults.report(Segmentation::kRowFault, stray, job.rows.count);
+
+    for_each_pack([&](int p) {
+      if (tile.of_chunks) {
+        Acc* partial = &partials.at(tile.first_task + task, column(p));
+#pragma unroll
+        for (int i = 0; i < kPackSize; ++i) partial[i] = sums[p][i];
+      } else {
+        const auto finished = [&](int i) { return reducer.finish(sums[p][i], base[p][i], end - begin); };
+        Elements::of(finished).store_to(tasks[task].out + offset(job.out, p));
+      }
+    });
   }
 };
 
 template <class Segmentation, class Reducer, class Shape>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
     reduce_kernel(const __grid_constant__ Segmentation segmentation, const __grid_constant__ Reduction job,
-                  Reducer reducer, Teams teams, Partials<typename Reducer::Acc> partials, Faults faults) {
-  using Columns = Fragment<Reducer, Shape>;
-  using Elements = typename Columns::Elements;
-  const Teams::Place place = teams.place();
+                  Reducer reducer, const __grid_constant__ Tiling tiling,
+                  const __grid_constant__ Partials<typename Reducer::Acc> partials, Faults faults) {
+  using Work = Block<Reducer, Shape>;
+  using BlockScan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ BlockScan::TempStorage scratch;
+  extern __shared__ uint4 shared_memory[];
+  Task* tasks = reinterpret_cast<Task*>(shared_memory);
+  char** rows = reinterpret_cast<char**>(tasks + tiling.tasks);
+  const Work work{
+      job,           reducer, tiling, partials,
+      tiling.tile(), tasks,   rows,   reinterpret_cast<typename Work::Extra*>(rows + tiling.capacity)};
+  const int count = work.tile.tasks;
 
   await_stream();
+  Task mine =
+      threadIdx.x < count ? work.find_task(segmentation, work.tile.first_task + threadIdx.x, faults) : Task{};
+  BlockScan(scratch).ExclusiveSum(mine.end, mine.begin);
+  mine.end += mine.begin;
+  if (threadIdx.x < count) tasks[threadIdx.x] = mine;
+  // Rows of no width have no address, but their indices are still checked.
+  if (!__syncthreads_or(mine.out || mine.end > mine.begin)) return;
 
-  Chunks::Piece piece;
-  if (place.task >= (place.is_chunk ? partials.chunks.count : segmentation.segments)) return;
-  if (place.is_chunk) {
-    piece = partials.chunks.piece(segmentation, place.task, faults);
-    if (place.part == 0 && place.lane == 0) partials.ending(place.task) = piece.ending();
-  } else {
-    const Segment segment = segmentation.segment(place.task, faults);
-    if (segment.span.size() <= partials.chunks.length) piece = {place.task, segment, segment.span};
-  }
-  const int64_t target = piece.segment.target;
-  if (target < 0) return;
-
-  Columns columns(job, reducer, place, teams.lanes.value());
-  Elements base[Shape::kPacks] = {};
-  if (job.base && !place.is_chunk) columns.fetch(job.base, target, base);
-  columns.accumulate(segmentation, piece.owner, target, piece.span, faults);
-
-  columns.for_each_pack([&](int p) {
-    if (place.is_chunk) {
-#pragma unroll
-      for (int i = 0; i < Shape::kPackSize; ++i)
-        partials.at(place.task, columns.byte(p) / sizeof(typename Columns::T) + i) = columns.sums[p][i];
-    } else {
-      Elements::of([&](int i) {
-        return reducer.finish(columns.sums[p][i], base[p][i], piece.span.size());
-      }).store_to(job.out[target].at(columns.byte(p)));
-    }
-  });
-}
-
-constexpr int kFinishThreads = 256;
-// A thread adds up this many partial results by itself. For more, its whole block helps.
-constexpr int kMostSerialPartials = 32;
-
-// The second pass. A thread takes one strip of the long segment that ends in its chunk, if any does.
-template <class Reducer>
-__global__ void __launch_bounds__(kFinishThreads)
-    finish_kernel(const __grid_constant__ Reduction job, Reducer reducer,
-                  Partials<typename Reducer::Acc> partials, Divisor blocks_per_strip) {
-  using T = typename Reducer::Element;
-  using Sums = Strip<typename Reducer::Acc>;
-  using BlockReduce = cub::BlockReduce<Sums, kFinishThreads>;
-  __shared__ typename BlockReduce::TempStorage scratch;
-  __shared__ int64_t crowded[kFinishThreads / kMostSerialPartials + 1];
-  __shared__ int crowded_count;
-
-  const uint32_t strip = blocks_per_strip.quotient(blockIdx.x);
-  const int64_t chunk = int64_t(blockIdx.x - strip * blocks_per_strip.value()) * kFinishThreads + threadIdx.x;
-  const int64_t first_column = int64_t(strip) * Sums::kColumns;
-  const int width = lesser<int64_t>(partials.columns - first_column, Sums::kColumns);
-
-  const auto merge = [&](Sums a, const Sums& b) {
-#pragma unroll
-    for (int i = 0; i < Sums::kColumns; ++i) a.columns[i] = reducer.merge(a.columns[i], b.columns[i]);
-    return a;
-  };
-  const auto gather = [&](Span chunks, int step) {
-    Sums sums;
-#pragma unroll
-    for (auto& sum : sums.columns) sum = reducer.identity();
-#pragma unroll 4
-    for (int64_t c = chunks.begin; c < chunks.end; c += step) sums = merge(sums, partials.strip(strip, c));
-    return sums;
-  };
-  const auto finish = [&](const Segment& segment, const Sums& sums) {
-    T base[Sums::kColumns] = {};
-#pragma unroll
-    for (int i = 0; i < Sums::kColumns; ++i)
-      if (i < width && job.base)
-        base[i] = load<T>(job.base[segment.target].at((first_column + i) * sizeof(T)));
-#pragma unroll
-    for (int i = 0; i < Sums::kColumns; ++i)
-      if (i < width)
-        store(job.out[segment.target].at((first_column + i) * sizeof(T)),
-              T(reducer.finish(sums.columns[i], base[i], segment.span.size())));
-  };
-
-  if (threadIdx.x == 0) crowded_count = 0;
-  __syncthreads();
-  await_stream();
-  const Segment mine = chunk < partials.chunks.count ? partials.ending(chunk) : Segment{};
-  if (mine.target >= 0) {
-    const Span chunks = partials.chunks.of_segment(mine.span);
-    if (chunks.size() <= kMostSerialPartials)
-      finish(mine, gather(chunks, 1));
-    else if (const int place = atomicAdd(&crowded_count, 1); place < std::extent_v<decltype(crowded)>)
-      crowded[place] = chunk;  // only faulty offsets, which overlap, can overfill the list
-  }
-  __syncthreads();
-
-  for (int i = 0; i < lesser<int>(crowded_count, std::extent_v<decltype(crowded)>); ++i) {
-    const Segment segment = partials.ending(crowded[i]);
-    const Span chunks = partials.chunks.of_segment(segment.span);
-    const Sums sums =
-        BlockReduce(scratch).Reduce(gather({chunks.begin + threadIdx.x, chunks.end}, kFinishThreads), merge);
-    if (threadIdx.x == 0) finish(segment, sums);
+  for (int first = 0, last; first < count; first = last) {
+    // As many tasks as shared memory holds the entries of. The barrier also frees it from those before.
+    const int begin = tasks[first].begin;
+    last = __syncthreads_count(threadIdx.x < count && tasks[threadIdx.x].end - begin <= tiling.capacity);
+    work.find_rows(segmentation, first, last, faults);
     __syncthreads();
+    const int lanes = tiling.lanes.value();
+    MMOPS_KEEP_LOOP
+    for (int item = first * lanes + threadIdx.x; item < last * lanes; item += kThreads) {
+      const int task = tiling.lanes.quotient(item);
+      if (tasks[task].out)
+        work.stream(task, item - task * lanes, tasks[task].begin - begin, tasks[task].end - begin);
+    }
   }
 }
 
+// If the partial results of all columns would take too much memory, the columns are reduced a slab at a time.
+// These are the first slab's.
 template <class T, class Segmentation>
-Partials<Accumulator<T>> partials_for(const Segmentation& segmentation, const Reduction& job, void* scratch) {
-  return {Chunks::of(segmentation, job, kLeastChunk), job.row_bytes / int64_t(sizeof(T)),
+Partials<Accumulator<T>> first_slab(const Segmentation& segmentation, const Reduction& job, void* scratch) {
+  constexpr int64_t kLineColumns = 128 / sizeof(T);
+  const Chunks chunks = Chunks::of(segmentation, kChunk);
+  const int64_t fit = job.scratch_budget() / greater<int64_t>(chunks.count * sizeof(Accumulator<T>), 1);
+  const int64_t slab = chunks.count == 0 ? INT64_MAX : greater<int64_t>(fit / kLineColumns, 1) * kLineColumns;
+  return {chunks,
+          {0, lesser<int64_t>(job.row_bytes / sizeof(T), slab)},
           static_cast<Strip<Accumulator<T>>*>(scratch)};
+}
+
+template <class Reducer, class Segmentation>
+cudaError_t reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer reducer,
+                        const Partials<typename Reducer::Acc>& partials, const Context& context) {
+  using T = typename Reducer::Element;
+  const auto with = [&](auto shape) {
+    using S = decltype(shape);
+    using Work = Block<Reducer, S>;
+    const int term_bytes = sizeof(char*) + Work::has_extras(job) * sizeof(typename Work::Extra);
+    const Tiling tiling(segmentation, partials.chunks.count,
+                        ceil_div(partials.columns.size(), S::kPackSize * S::kPacks), term_bytes);
+    const size_t shared_bytes = tiling.tasks * sizeof(Task) + tiling.capacity * term_bytes;
+    return launch(reduce_kernel<Segmentation, Reducer, S>,
+                  {tiling.tiles * tiling.parts.value(), kThreads, shared_bytes}, context.stream, segmentation,
+                  job, reducer, tiling, partials, context.faults);
+  };
+
+  if constexpr (kIsTuned<T> && Segmentation::kIsTuned) {
+    constexpr int kPackSize = kWordBytes / sizeof(T), kRows = Reducer::kComparesRows ? 2 : 4;
+    if (const Access access = job.access(); access.contiguous && access.width() == kWordBytes) {
+      return with(Shape<kPackSize, 1, Reducer::kComparesRows ? 2 : 6, 8>{});
+    }
+    if (partials.columns.size() > 1) return with(Shape<1, 4, kRows, 6>{});
+  }
+  return with(Shape<1, 1, 4, 8>{});
 }
 
 template <class Reducer, class Segmentation>
 cudaError_t reduce(const Segmentation& segmentation, const Reduction& job, Reducer reducer, void* scratch,
                    const Context& context) {
   using T = typename Reducer::Element;
-  const auto partials = partials_for<T>(segmentation, job, scratch);
-
-  const auto first_pass = [&](auto shape) {
-    using S = decltype(shape);
-    const Teams teams(ceil_div(partials.columns, S::kPackSize * S::kPacks), partials.chunks.count,
-                      segmentation.segments);
-    return launch(reduce_kernel<Segmentation, Reducer, S>, {teams.blocks, kThreads}, context.stream,
-                  segmentation, job, reducer, teams, partials, context.faults);
-  };
-  const cudaError_t error = [&] {
-    if constexpr (kIsTuned<T>) {
-      constexpr int kPackSize = kWordBytes / sizeof(T);
-      if (job.access().width() == kWordBytes) {
-        // Wide rows often have only one or two terms, so their loads in flight come from the same row.
-        if constexpr (std::is_same_v<Reducer, Sum<T>>)
-          if (job.row_bytes >= 2 * kWarpSize * kWordBytes) return first_pass(Shape<kPackSize, 2, 4>{});
-        return first_pass(Shape<kPackSize, 1, Reducer::kComparesRows ? 2 : 4>{});
-      }
-      if (partials.columns > 1) return first_pass(Shape<1, 4, Reducer::kComparesRows ? 2 : 4>{});
-    }
-    return first_pass(Shape<1, 1, 4>{});
-  }();
-  if (error != cudaSuccess) return error;
-
-  const int64_t blocks_per_strip = ceil_div(partials.chunks.count, kFinishThreads);
-  return launch(finish_kernel<Reducer>, {blocks_per_strip * partials.strips_per_row(), kFinishThreads},
-                context.stream, job, reducer, partials, Divisor(greater<int64_t>(blocks_per_strip, 1)));
+  const int64_t columns = job.row_bytes / sizeof(T);
+  auto partials = first_slab<T>(segmentation, job, scratch);
+  const int64_t slab = partials.columns.size();
+  do {
+    if (const auto error = reduce_slab(segmentation, job, reducer, partials, context)) return error;
+    if (const auto error = finish_long_segments(job, reducer, partials, context.stream)) return error;
+    partials.columns = {partials.columns.end, lesser(partials.columns.end + slab, columns)};
+  } while (partials.columns.size() > 0);
+  return cudaSuccess;
 }
 
 }  // namespace
@@ -327,9 +333,8 @@ cudaError_t reduce(const Segmentation& segmentation, const Reduction& job, Reduc
 size_t reduce_rows_scratch_bytes(const Segmentation& any, const Reduction& job) {
   return visit_dtype(job.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    return std::visit([&](const auto& segmentation) { return partials_for<T>(segmentation, job, nullptr); },
-                      any)
-        .bytes();
+    return std::visit(
+        [&](const auto& segmentation) { return first_slab<T>(segmentation, job, nullptr).bytes(); }, any);
   });
 }
 
