@@ -1,0 +1,28 @@
+"""The examples, and the Python blocks of the manual, run as written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, device):
+    """A page's blocks share their names, and state their results as assertions."""
+    names = {}
+    with torch.device(device):
+        for block in BLOCK.findall(page.read_text()):
+            exec(compile(block, str(page), "exec"), names)
+
+
+def test_sparse_convolution_matches_conv3d(device, capsys):
+    runpy.run_path(str(ROOT / "examples/sparse_conv.py"))["main"](device)
+    assert "match conv3d" in capsys.readouterr().out

@@ -1,0 +1,88 @@
+"""The schemas that stored programs depend on, the import and the self-check."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+import torch_mmops as mm
+
+from helpers import run_python
+from op_table import ENTRIES
+
+
+def test_schemas():
+    """Private ops are pinned too: exported and compiled programs name them."""
+    schemas = sorted(
+        str(schema) for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("mmops::")
+    )
+    assert_expected_inline(
+        "\n".join(schemas),
+        """\
+mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
+mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
+mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
+mmops::_put_(Tensor(a!) x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> ()
+mmops::_raise_fault(int device) -> ()
+mmops::_reduce_ties(Tensor values, Tensor offsets, Tensor? index, Tensor rivals, Tensor own, bool share) -> Tensor
+mmops::_row_dots(Tensor a, Tensor? a_index, Tensor b, Tensor b_index) -> Tensor
+mmops::_scaled_dispatch(Tensor x, Tensor slot, Tensor source, Tensor? weights, SymInt size) -> Tensor
+mmops::_scaled_gather(Tensor x, Tensor index, Tensor weights) -> Tensor
+mmops::_segment_ids(Tensor offsets, SymInt entries) -> Tensor
+mmops::_take(Tensor x, Tensor[] indices, int[] dims, SymInt[] shape) -> Tensor
+mmops::_text_image_gather(Tensor(a!) input, Tensor text_input, Tensor image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
+mmops::_text_image_scatter(Tensor input, Tensor(a!) text_input, Tensor(b!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
+mmops::combine(Tensor rows, Tensor slot, Tensor source, Tensor? weights=None, Tensor? base=None) -> Tensor
+mmops::dispatch(Tensor x, Tensor slot, Tensor source) -> Tensor
+mmops::gather_rows(Tensor x, Tensor index) -> Tensor
+mmops::grouped_scatter_add(Tensor base, Tensor x, Tensor counts, Tensor groups) -> Tensor
+mmops::grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor groups) -> ()
+mmops::index_put(Tensor x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> Tensor
+mmops::index_put_(Tensor(a!) x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> ()
+mmops::join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> Tensor
+mmops::masked_scatter_rows(Tensor base, Tensor mask, Tensor src, bool accumulate=False) -> Tensor
+mmops::masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()
+mmops::masked_select_rows(Tensor x, Tensor mask, SymInt size) -> Tensor
+mmops::route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
+mmops::segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, Tensor? weights=None, str reduce="sum") -> Tensor
+mmops::split_rows(Tensor x, Tensor slot, Tensor source, Tensor offsets, SymInt[] sizes) -> Tensor[]
+mmops::text_image_gather_scatter(Tensor(a!) input, Tensor(b!) text_input, Tensor(c!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index, bool is_scatter) -> ()
+mmops::text_image_index(Tensor token_type_ids) -> (Tensor text_index, Tensor image_index)""",
+    )
+
+
+def test_every_function_is_in_the_op_table_and_documented():
+    functions = {getattr(mm, name) for name in mm.__all__} - {mm.RoutePlan, mm.check_errors}
+    assert functions == {entry.function for entry in ENTRIES}
+    assert all(
+        inspect.getdoc(function) and hasattr(torch.ops.mmops, function.__name__) for function in functions
+    )
+
+
+@pytest.mark.slow
+def test_under_another_torch_the_import_says_how_to_rebuild(tmp_path):
+    package = Path(shutil.copytree(Path(mm.__file__).parent, tmp_path / "torch_mmops"))
+    (package / "_build.json").write_text(json.dumps({"torch": "2.3.0", "cuda": None}))
+    printed = run_python(
+        f"""
+        import sys
+        sys.path.insert(0, {str(tmp_path)!r})
+        try:
+            import torch_mmops
+        except ImportError as error:
+            print(error)
+        """
+    )
+    assert f"compiled for torch 2.3.0, but this is torch {torch.__version__}" in printed
+    assert "pip install --force-reinstall" in printed
+
+
+@pytest.mark.slow
+def test_self_check():
+    assert "the results match" in run_python(
+        "import runpy; runpy.run_module('torch_mmops', run_name='__main__')"
+    )

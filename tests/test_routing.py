@@ -1,0 +1,228 @@
+"""route_plan, dispatch, combine, split_rows and join_rows, beyond what the op table covers."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch_mmops as mm
+
+from helpers import assert_same_bits, fault_of, message_of, needs_script
+from op_table.entry import INTEGERS, lay_out
+from op_table.routing import combine_reference, plan_reference
+
+
+def plan_of(keys, groups, device):
+    return mm.route_plan(torch.tensor(keys, device=device), groups)
+
+
+def assert_plan(keys, groups, device):
+    for got, want in zip(mm.route_plan(keys.to(device), groups), plan_reference(keys, groups), strict=True):
+        assert_same_bits(got, want)
+
+
+def test_plan_example(device):
+    plan = plan_of([1, 0, -1, 1, 0], 2, device)
+    assert [t.tolist() for t in plan] == [[2, 0, -1, 3, 1], [1, 4, 0, 3, -1], [0, 2, 4]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS, torch.uint16, torch.uint32, torch.uint64], ids=str)
+def test_plan_key_dtypes(device, dtype):
+    assert_plan(torch.randint(-3, 300, (5000,)).clamp(min=-3 * dtype.is_signed).to(dtype), 300, device)
+
+
+@settings(max_examples=60)
+@given(
+    count=st.sampled_from([0, 1, 31, 33, 4095, 4096, 4097, 20_000, 131_072, 131_073, 300_001]),
+    groups=st.sampled_from([1, 2, 3, 64, 255, 256, 511, 512, 513, 70_000, 262_143, 262_144, 3_000_000]),
+    skew=st.sampled_from([1, 8]),
+    seed=st.integers(0, 99),
+)
+def test_plan_is_a_stable_sort(device, count, groups, skew, seed):
+    torch.manual_seed(seed)
+    assert_plan((torch.rand(count, dtype=torch.float64) ** skew * (groups + 1)).long() - 1, groups, device)
+
+
+@pytest.mark.parametrize("width", [3420, 46, 7, 1])
+@pytest.mark.parametrize("shifted", ["x", "text", "image"])
+def test_split_then_join_keeps_every_bit(device, width, shifted):
+    x = torch.randint(-(2**15), 2**15, (37, width), dtype=torch.int16, device=device).view(torch.bfloat16)
+    plan = mm.route_plan(torch.rand(37, device=device) < 0.7, 2)
+    shift = lambda name, tensor: lay_out(tensor, "offset" if name == shifted else None)  # noqa: E731
+    text, image = mm.split_rows(shift("x", x), plan)
+    assert_same_bits(mm.join_rows([shift("text", text), shift("image", image)], plan), x)
+
+
+def test_every_relative_alignment(device):
+    plan = plan_of([1, 0, -1, 0] * 9, 2, device)
+    for width in 63, 64, 65, 97:
+        for offset in range(16):
+            x = torch.randint(256, (36, width + 16), dtype=torch.uint8, device=device)[
+                :, offset : offset + width
+            ]
+            assert torch.equal(mm.combine(mm.dispatch(x, plan), plan), x * (plan.slot >= 0)[:, None])
+
+
+def test_many_groups_with_mixed_layouts(device):
+    x, keys = torch.randn(900, 2, 3, device=device), torch.randint(-1, 300, (900,), device=device)
+    plan = mm.route_plan(keys, 300)
+    parts = mm.split_rows(x, plan)
+    assert all(torch.equal(part, x[keys == g]) for g, part in enumerate(parts))
+    parts = [lay_out(part, "sliced" if g % 140 == 9 else None) for g, part in enumerate(parts)]
+    assert torch.equal(mm.join_rows(parts, plan), x * (keys >= 0)[:, None, None])
+
+
+def test_unused_parts_have_a_zero_gradient(device):
+    x = torch.ones(4, 1, device=device, requires_grad=True)
+    mm.split_rows(x, plan_of([0, 1, -1, 1], 2, device))[1].sum().backward()
+    assert x.grad.flatten().tolist() == [0, 1, 0, 1]
+
+
+def test_rows_outside_the_plan_are_never_read(device):
+    plan, nan = plan_of([[0, -1], [-1, -1], [1, 0]], 2, device), float("nan")
+    rows = torch.tensor([1, 2, 4, nan, nan], device=device)[:, None].repeat(1, 8).requires_grad_()
+    weights = torch.tensor([[1, nan], [nan, nan], [2, 3]], device=device, requires_grad=True)
+    out = mm.combine(rows, plan, weights)
+    out.backward(torch.tensor([1, nan, 1], device=device)[:, None].expand(3, 8))
+    assert out[:, 0].tolist() == [1, 0, 14]
+    assert rows.grad[:, 0].tolist() == [1, 3, 2, 0, 0]
+    assert weights.grad.tolist() == [[8, 0], [0, 0], [32, 16]]
+
+
+@pytest.mark.parametrize("choices", [0, 129, 4096])
+def test_any_number_of_choices_rounds_once(device, choices):
+    plan = mm.route_plan(torch.zeros(3, choices, dtype=torch.int8, device=device), 1)
+    out = mm.combine(mm.dispatch(torch.ones(3, 8, dtype=torch.bfloat16, device=device), plan), plan)
+    assert out.tolist() == [[choices] * 8] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
+def test_float32_weights_beside_other_rows(device, dtype):
+    plan = plan_of([[0, 1], [1, -1]], 2, device)
+    inputs = (
+        torch.randn(4, 3, dtype=dtype, device=device).requires_grad_(),
+        torch.randn(2, 2, device=device).requires_grad_(),
+    )
+    outs = [f(inputs[0], plan, inputs[1]) for f in (mm.combine, combine_reference)]
+    torch.testing.assert_close(*[(out, torch.autograd.grad(out.abs().sum(), inputs)) for out in outs])
+
+
+def test_a_plan_in_int64(device):
+    plan, x = plan_of([1, -1, 0], 2, device), torch.randn(3, 2, device=device)
+    wide = mm.RoutePlan(*(t.long() for t in plan))
+    assert torch.equal(mm.combine(mm.dispatch(x, wide), wide), mm.join_rows(mm.split_rows(x, wide), wide))
+
+
+class ExactSizes(torch.nn.Module):
+    def forward(self, x, keys):
+        plan = mm.route_plan(keys, 2)
+        text, image = mm.split_rows(x, plan)
+        return mm.join_rows([2 * text, 3 * image], plan) + mm.masked_select_rows(x, keys).sum(0)
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export", pytest.param("script", marks=needs_script)])
+def test_exact_sizes_trace(device, tracer):
+    def sample(keys):
+        return torch.randn(len(keys), 3, device=device, requires_grad=True), torch.tensor(
+            keys, device=device
+        ).bool()
+
+    module, tokens = ExactSizes(), torch.export.Dim("tokens")
+    traced = {
+        "compile": lambda: torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager"),
+        "export": lambda: torch.export.export(
+            module, sample([0, 1] * 3), dynamic_shapes=[{0: tokens}] * 2
+        ).module(),
+        "script": lambda: torch.jit.script(module),
+    }[tracer]()
+    for keys in [0, 1, 1, 0, 1], [1, 1, 1, 1], [0, 0]:
+        x, keys = sample(keys)
+        torch.testing.assert_close(
+            *[(y := f(x, keys), torch.autograd.grad(y.sum(), x)) for f in (traced, module)]
+        )
+
+
+def test_faults(device):
+    plan, x = plan_of([1, 0, 1], 2, device), torch.ones(3, 4, device=device)
+    ints = lambda *values: torch.tensor(values, dtype=torch.int32, device=device)  # noqa: E731
+    messages = [
+        fault_of(plan_of, [0, 2], 2, device),
+        fault_of(plan_of, [0, 2**40], 5000, device),
+        fault_of(mm.route_plan, torch.tensor([2**63], dtype=torch.uint64, device=device), 2),
+        fault_of(mm.dispatch, x, plan._replace(slot=ints(1, 0, 3))),
+        fault_of(mm.dispatch, x, plan._replace(source=ints(1, 0, 9))),
+        fault_of(mm.combine, x[:2], plan),
+        fault_of(mm.combine, x[:2], plan, None, x),
+        fault_of(mm.split_rows, x, plan, [1, 1]),
+        fault_of(mm.split_rows, x, plan, [0, 2]),
+        fault_of(mm.split_rows, x, plan._replace(offsets=ints(0, 2, 1)), [3, 3]),
+        fault_of(mm.split_rows, x, plan._replace(offsets=ints(0, 1, 4)), [3, 3]),
+        fault_of(mm.join_rows, [x, x[:1]], plan),
+    ]
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+mmops::route_plan: key 2 is out of range for 2 groups
+mmops::route_plan: key 1099511627776 is out of range for 5000 groups
+mmops::route_plan: key 9223372036854775807 is out of range for 2 groups
+mmops::dispatch: slot 3 is out of range for 3 packed rows
+mmops::dispatch: source 9 is out of range for 3 keys
+mmops::combine: slot 2 is out of range for 2 packed rows
+mmops::combine: slot 2 is out of range for 2 packed rows
+mmops::split_rows: a group has 2 rows, but its part holds 1
+mmops::split_rows: a group has 1 rows, but its part holds 0
+mmops::split_rows: offsets decrease, from 2 to 1
+mmops::split_rows: offset 4 is outside 0..3
+mmops::join_rows: a group has 2 rows, but its part holds 1""",
+    )
+
+
+def test_errors():
+    plan, wide, x = plan_of([1, 0, 1], 2, "cpu"), plan_of([[1, 0]] * 3, 2, "cpu"), torch.ones(3, 4)
+    messages = [
+        message_of(mm.route_plan, x, 2),
+        message_of(mm.route_plan, torch.zeros(1, 1, 1).int(), 2),
+        message_of(mm.route_plan, plan.slot, 0),
+        message_of(mm.route_plan, plan.slot, 2**31),
+        message_of(mm.route_plan, torch.zeros(1).bool().expand(2**31), 2),
+        message_of(mm.dispatch, x[:2], plan),
+        message_of(mm.dispatch, x.to("meta"), plan),
+        message_of(mm.dispatch, x, plan._replace(slot=plan.slot.short())),
+        message_of(mm.dispatch, x, plan._replace(source=wide.source)),
+        message_of(mm.dispatch, torch.zeros([3] + [2] * 16).permute(0, *range(16, 0, -1)), plan),
+        message_of(mm.combine, x.bool(), wide),
+        message_of(mm.combine, x, plan, torch.ones(3, 1)),
+        message_of(mm.combine, x, plan, torch.ones(3).half()),
+        message_of(mm.combine, x.int(), plan, torch.ones(3)),
+        message_of(mm.combine, x, plan, None, x.double()),
+        message_of(mm.split_rows, x, wide, [3, 3]),
+        message_of(mm.split_rows, x, plan, [3]),
+        message_of(mm.split_rows, x, plan, [3, -1]),
+        message_of(mm.join_rows, [], plan),
+        message_of(mm.join_rows, [x, x[:, :2]], plan),
+    ]
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+mmops::route_plan: expected keys to be bool or an integer type, but it is Float
+mmops::route_plan: expected keys to have 1 to 2 dimension(s), but it has shape [1, 1, 1]
+mmops::route_plan: expected num_groups from 1 to 2^31 - 2, but it is 0
+mmops::route_plan: expected num_groups from 1 to 2^31 - 2, but it is 2147483648
+mmops::route_plan: expected keys to have fewer than 2^31 elements, but it has 2147483648
+mmops::dispatch: expected x to have 3 rows, one for each token of the plan, but it has shape [2, 4]
+mmops::dispatch: expected slot on meta, like x, but it is on cpu
+mmops::dispatch: expected slot to be int32 or int64, but it is Short
+mmops::dispatch: expected source to have shape [3] (an entry for each slot), but it has shape [6]
+mmops::dispatch: sizes [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2] with strides [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768] do not merge into 15 dimensions or fewer; make that tensor contiguous
+mmops::combine: cannot sum rows of dtype Bool: expected float16, bfloat16, float32, float64, complex64, complex128, a signed integer or uint8
+mmops::combine: expected weights to have shape [3] (that of slot), but it has shape [3, 1]
+mmops::combine: expected weights to have the dtype of rows, Float, or float32, but it has Half
+mmops::combine: expected weights to have the dtype of rows, Int, but it has Float
+mmops::combine: expected base to have the dtype of rows, Float, but it has Double
+mmops::split_rows: expected slot to have 1 dimension(s), but it has shape [3, 2]
+mmops::split_rows: expected sizes to have 2 entries, one for each group, but it has 1
+mmops::split_rows: expected sizes[1] to be at least 0, but it is -1
+mmops::join_rows: expected parts to have an entry for each group, but it is empty
+mmops::join_rows: expected parts[1] to have rows of shape [4], like parts[0], but it has shape [3, 2]""",
+    )

@@ -1,0 +1,201 @@
+"""The segment ops, beyond what the op table covers."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import torch_mmops as mm
+
+from helpers import assert_same_bits, fault_of, message_of
+from op_table.segments import grouped_reference, reduce_reference
+
+
+def ints(values, device):
+    return torch.tensor(values, device=device)
+
+
+@settings(max_examples=80)
+@given(
+    lengths=st.lists(
+        st.sampled_from([0, 0, 1, 5, 127, 128, 129, 256, 257, 513, 1025, 4300, 9000]), min_size=1, max_size=8
+    ),
+    start=st.sampled_from([0, 1, 128, 700]),
+    width=st.sampled_from([1, 3, 8, 24, 80, 130, 520]),
+    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int16]),
+    reduce=st.sampled_from(["sum", "mean", "max", "min"]),
+    indexed=st.booleans(),
+)
+def test_any_skew_against_float64(device, lengths, start, width, dtype, reduce, indexed):
+    torch.manual_seed(sum(lengths))
+    is_float = dtype.is_floating_point
+    reduce = "sum" if reduce == "mean" and not is_float else reduce
+    offsets = torch.tensor([start, *lengths]).cumsum(0)
+    entries = int(offsets[-1]) + start
+    x = (3 * torch.randn(50 if indexed else entries, width)).to(dtype).requires_grad_(is_float)
+    index = torch.randint(50, (entries,)) if indexed else None
+    out = mm.segment_reduce(
+        x.to(device), offsets.to(device), index.to(device) if indexed else None, None, reduce
+    ).cpu()
+    expected = reduce_reference(x.double(), offsets, index, None, reduce).to(dtype)
+    if not is_float:
+        return assert_same_bits(out, expected)
+    eps = torch.finfo(dtype).eps
+    torch.testing.assert_close(out, expected, rtol=eps, atol=30 * max(lengths) * min(eps, 2e-7))
+    got, want = (torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (out, expected))
+    torch.testing.assert_close(got, want, rtol=100 * eps if dtype.itemsize > 2 else 2 * eps, atol=1e-6)
+
+
+def test_the_same_bits_every_time(device):
+    x = torch.randn(3000, 24, device=device, requires_grad=True)
+    weights = torch.randn(200_000, device=device, requires_grad=True)
+    index = torch.where(torch.rand(200_000) < 0.5, 7, torch.randint(3000, (200_000,))).to(device)
+    plan = mm.route_plan((torch.rand(200_000, device=device) ** 8 * 1000).int(), 1000)
+
+    def step():
+        out = mm.segment_reduce(x, plan.offsets, index, weights)
+        loss = out.square().sum() + mm.gather_rows(x, index).square().sum()
+        return out, *torch.autograd.grad(loss, (x, weights))
+
+    first = step()
+    for _ in range(20):
+        assert all(map(torch.equal, step(), first))
+
+
+def test_the_number_of_threads_does_not_change_the_bits():
+    x, offsets = torch.randn(50_000, 8), torch.tensor([0, 3, 40_000, 50_000])
+    threads, expected = torch.get_num_threads(), mm.segment_reduce(x, offsets)
+    torch.set_num_threads(1)
+    alone = mm.segment_reduce(x, offsets)
+    torch.set_num_threads(threads)
+    assert torch.equal(alone, expected)
+
+
+def test_a_million_empty_segments_around_a_long_one(device):
+    offsets = torch.zeros(1_000_001, dtype=torch.int32, device=device)
+    offsets[500_001:] = 1_000_000
+    out = mm.segment_reduce(torch.ones(1_000_000, 2, device=device), offsets)
+    assert (out[500_000].tolist(), out.count_nonzero()) == ([1e6, 1e6], 2)
+
+
+def test_no_rows_and_no_segments(device):
+    assert mm.segment_reduce(torch.ones(0, 4, device=device), ints([0, 0], device)).tolist() == [[0] * 4]
+    x = torch.ones(999, 4, device=device, requires_grad=True)
+    mm.segment_reduce(x, ints([5], device)).sum().backward()
+    assert not x.grad.any()
+
+
+def test_entries_outside_the_offsets_are_not_looked_at(device):
+    x, nan = torch.ones(4, 1, device=device, requires_grad=True), float("nan")
+    mm.segment_reduce(x, ints([1, 3], device)).sum().backward()
+    assert x.grad.flatten().tolist() == [0, 1, 1, 0]
+    weights = torch.tensor([nan, 2, 3, nan], device=device, requires_grad=True)
+    out = mm.segment_reduce(x, ints([1, 3], device), ints([99, 0, 0, -5], device), weights)
+    assert [t.flatten().tolist() for t in (out, *torch.autograd.grad(out, (x, weights)))] == [
+        [5],
+        [5, 0, 0, 0],
+        [0, 1, 1, 0],
+    ]
+
+
+def test_half_sums_do_not_stall(device):
+    ones = torch.ones(600, 8, dtype=torch.bfloat16, device=device)
+    assert mm.segment_reduce(ones, ints([0, 600], device)).tolist() == [[600] * 8]
+    x = ones[:1].clone().requires_grad_()
+    mm.gather_rows(x, ints([0] * 600, device)).sum().backward()
+    assert x.grad.tolist() == [[600] * 8]
+
+
+@pytest.mark.parametrize("reduce", ["max", "min"])
+def test_nan_propagates_and_ties_share(device, reduce):
+    x = torch.tensor([2, 2, 2, 2, 1, float("nan"), 3, -float("inf")], device=device, requires_grad=True)
+    out = mm.segment_reduce(x, ints([0, 4, 4, 7, 8], device), reduce=reduce)
+    out.sum().backward()
+    torch.testing.assert_close(out.cpu(), torch.tensor([2, 0, float("nan"), -float("inf")]), equal_nan=True)
+    assert x.grad.tolist() == [0.25] * 4 + [0, 1, 0, 1]
+
+
+def test_gather_by_a_scalar_index(device):
+    x = torch.ones(3, 2, device=device, requires_grad=True)
+    mm.gather_rows(x, ints(1, device)).sum().backward()
+    assert x.grad.tolist() == [[0, 0], [1, 1], [0, 0]]
+
+
+@pytest.mark.parametrize(("buffers", "capacity"), [(0, 3), (2, 0), (1, 5), (3, 700)])
+def test_bins_of_any_size(device, buffers, capacity):
+    base, x = torch.randint(9, (6, 8)).float(), torch.randint(9, (40, 8)).float()
+    counts, groups = torch.randint(capacity + 1, (buffers, 6)), torch.randint(40, (buffers, 6, capacity))
+    groups[torch.arange(capacity) >= counts[..., None]] = 2**40
+    out = mm.grouped_scatter_add(*(t.to(device) for t in (base, x, counts, groups)))
+    assert torch.equal(out.cpu(), grouped_reference(base, x, counts, groups))
+
+
+def test_scratch_is_a_small_part_of_the_input(cuda):
+    x, offsets = torch.ones(400_000, 256, dtype=torch.bfloat16, device=cuda), ints([0, 400_000], cuda)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    mm.segment_reduce(x, offsets)
+    assert torch.cuda.max_memory_allocated() - before < 0.05 * x.nbytes
+
+
+def test_faults(device):
+    x, one_bin = torch.ones(4, 2, device=device), ints([[[0, 4]]], device)
+    messages = [
+        fault_of(mm.gather_rows, x, ints([0, 4], device)),
+        fault_of(mm.segment_reduce, x, ints([0, 3, 2], device)),
+        fault_of(mm.segment_reduce, x, ints([0, 5], device)),
+        fault_of(mm.segment_reduce, x, ints([-1, 2], device)),
+        fault_of(mm.segment_reduce, x, ints([0, 2], device), ints([0, -1], device)),
+        fault_of(mm.segment_reduce, x, ints([0, 999], device), ints([0] * 998 + [2**32], device)),
+        fault_of(mm.grouped_scatter_add, x[:1], x, ints([[3]], device), one_bin),
+        fault_of(mm.grouped_scatter_add, x[:1], x, ints([[-1]], device), one_bin),
+        fault_of(mm.grouped_scatter_add_, x[:1].clone(), x, ints([[2]], device), one_bin),
+    ]
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+mmops::gather_rows: index 4 is out of range for size 4
+mmops::segment_reduce: offsets decrease, from 3 to 2
+mmops::segment_reduce: offset 5 is outside 0..4
+mmops::segment_reduce: offset -1 is outside 0..4
+mmops::segment_reduce: index -1 is out of range for size 4
+mmops::segment_reduce: index 4294967296 is out of range for size 4
+mmops::grouped_scatter_add: count 3 is outside 0..2
+mmops::grouped_scatter_add: count -1 is outside 0..2
+mmops::grouped_scatter_add_: index 4 is out of range for size 4""",
+    )
+
+
+def test_errors():
+    x, offsets, counts = torch.ones(4, 2), torch.tensor([0, 4]), torch.zeros(1, 4).int()
+    messages = [
+        message_of(mm.gather_rows, x, x),
+        message_of(mm.gather_rows, x[0, 0], offsets),
+        message_of(mm.segment_reduce, x, offsets[:0]),
+        message_of(mm.segment_reduce, x, offsets, offsets[None]),
+        message_of(mm.segment_reduce, x, offsets, None, x[0]),
+        message_of(mm.segment_reduce, x, offsets, None, None, "prod"),
+        message_of(mm.segment_reduce, x, offsets, None, x[:, 0], "max"),
+        message_of(mm.segment_reduce, x.int(), offsets, None, None, "mean"),
+        message_of(mm.segment_reduce, x.cfloat(), offsets, None, None, "min"),
+        message_of(mm.grouped_scatter_add, x, x, counts[:, :3], counts[..., None]),
+        message_of(mm.grouped_scatter_add, x, x, counts, counts),
+        message_of(mm.grouped_scatter_add_, x, x, counts, counts[..., None]),
+    ]
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+mmops::gather_rows: expected index to be int32 or int64, but it is Float
+mmops::gather_rows: expected x to have at least 1 dimension(s), but it has shape []
+mmops::segment_reduce: expected offsets to have at least 1 entry, but it is empty
+mmops::segment_reduce: expected index to have 1 dimension(s), but it has shape [1, 2]
+mmops::segment_reduce: expected weights to have shape [4] (an entry for each row of x), but it has shape [2]
+mmops::segment_reduce: expected reduce to be 'sum', 'mean', 'max' or 'min', but it is 'prod'
+mmops::segment_reduce: weights go with 'sum' only, but reduce is 'max'
+mmops::segment_reduce: expected x to be floating point or complex for 'mean', but it is Int
+mmops::segment_reduce: expected x to be real for 'min', but it is ComplexFloat
+mmops::grouped_scatter_add: expected counts to have shape [1, 4] (buffers by rows of base), but it has shape [1, 3]
+mmops::grouped_scatter_add: expected groups to have 3 dimension(s), but it has shape [1, 4]
+mmops::grouped_scatter_add_: cannot write to base: it shares memory with x; clone that first""",
+    )
