@@ -1,29 +1,41 @@
 # Each target installs into the active environment, or into .venv if there is none.
-ENV ?= $(or $(VIRTUAL_ENV),$(CONDA_PREFIX),$(CURDIR)/.venv)
-PYTHON := $(ENV)/bin/python
+PREFIX := $(or $(VIRTUAL_ENV),$(CONDA_PREFIX),$(CURDIR)/.venv)
+PYTHON := $(PREFIX)/bin/python
+INSTALL := $(PYTHON) -m pip install
+CSRC = $(shell find csrc -type f)
 # The torch to install if the environment has none.
 TORCH ?= torch>=2.11
-export PATH := $(ENV)/bin:$(PATH)
+export PATH := $(PREFIX)/bin:$(PATH)
 
-SOURCES := $(shell find csrc -type f)
+.PHONY: demo test bench lint format toolchain
 
-.PHONY: demo test lint format bench install
-
-demo: install
+demo: toolchain
+	$(INSTALL) --no-build-isolation --editable .
 	$(PYTHON) -m torch_mmops
 
-test: install
-	$(PYTHON) -m pip install --quiet $(call extra,test)
-	$(PYTHON) -m pytest -n auto --maxprocesses 8 $(ARGS)
+test: toolchain
+	$(INSTALL) --no-build-isolation --editable '.[test]'
+	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
 
-bench: install
-	$(PYTHON) -m pip install --quiet $(call extra,test)
+bench: toolchain
+	$(INSTALL) --no-build-isolation --editable '.[transformers]'
 	$(PYTHON) -m benchmarks $(ARGS)
 
-# Without build isolation the object files are kept, so only the first install compiles everything.
-install: $(PYTHON)
-	$(PYTHON) -m pip install --quiet '$(TORCH)' numpy ninja 'setuptools>=77'
-	$(PYTHON) -m pip install --no-build-isolation --editable .
+lint: toolchain
+	$(INSTALL) --no-build-isolation --editable '.[lint,transformers]'
+	ruff check .
+	ruff format --check .
+	mypy
+	clang-format --dry-run --Werror $(CSRC)
+
+format:
+	ruff check --fix-only .
+	ruff format .
+	clang-format -i $(CSRC)
+
+toolchain: $(PYTHON)
+	$(INSTALL) --quiet '$(TORCH)' numpy ninja 'setuptools>=77'
+	@echo "Compiling what has changed. The first build takes a few minutes."
 
 $(PYTHON):
-	python3 -m venv $(ENV)
+	python3 -m venv $(PREFIX)
