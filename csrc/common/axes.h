@@ -10,8 +10,10 @@ constexpr int kMaxAxes = 16;
 // Strided axes, innermost first, with neighbours merged wherever one stride spans both.
 struct Axes {
   int rank = 0;
+  int64_t stride[kMaxAxes] = {};  // next to the rank: most kernels read only those two, from one cache line
   int64_t size[kMaxAxes] = {};
-  int64_t stride[kMaxAxes] = {};
+
+  static Axes of_bytes(int64_t bytes) { return {1, {1}, {bytes}}; }
 
   // Adds an axis outside the others. False if it neither merges nor fits.
   [[nodiscard]] bool push(int64_t extent, int64_t step) {

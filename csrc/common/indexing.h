@@ -102,6 +102,7 @@ struct Locate {
 template <int kCapacity>
 struct IndexRoute : RouteTraits {
   static constexpr bool kInPlace = true;
+  static constexpr int kLookups = kCapacity == 1 ? 1 : 2;
 
   Rows x, values;
   bool is_put;

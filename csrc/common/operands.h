@@ -55,8 +55,8 @@ struct Index {
 struct Indices {
   const char* data = nullptr;
   int64_t count = 0;
-  Axes axes;
   bool is_int64 = false;
+  Axes axes;
 
   MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
@@ -71,9 +71,9 @@ struct Indices {
 struct Labels {
   const char* data = nullptr;
   int64_t count = 0;
-  Axes axes;
   uint8_t bytes = 1;
   bool is_signed = false;
+  Axes axes;
 
   // Calls `f(Type<T>{})` with the unsigned type as wide as a label.
   template <class F>
@@ -108,8 +108,8 @@ struct Labels {
 struct Weights {
   const char* data = nullptr;
   int64_t count = 0;
-  Axes axes;
   bool is_float32 = false;
+  Axes axes;
 
   MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 

@@ -10,6 +10,7 @@ namespace mmops {
 // would cost more than a small dispatch itself.
 struct DispatchRoute : RouteTraits {
   static constexpr bool kClears = true, kScales = true;
+  static constexpr int kLookups = 3;
 
   Rows tokens, packed;
   Indices slot, source;
@@ -129,6 +130,8 @@ struct JoinRoute : RouteTraits {
 // out[i] = mask[i] ? src[rank[i]] : base[i]. Without ranks the masked rows become zero, and without a base
 // the other rows stay as they are. The count has been checked by whoever ranked the mask.
 struct MaskedRoute : RouteTraits {
+  static constexpr int kLookups = 1;
+
   Rows base, src, out;
   Labels mask;
   const int32_t* rank;

@@ -36,7 +36,7 @@ void copy_row(Row from, Row to, int64_t begin, int64_t end);
 template <class T>
 class DenseRow {
  public:
-  explicit DenseRow(int64_t bytes) : bytes_(bytes), axes_{1, {bytes}, {1}} {}
+  explicit DenseRow(int64_t bytes) : bytes_(bytes), axes_(Axes::of_bytes(bytes)) {}
 
   const T* read(Row row) {
     if (row.axes->rank <= 1) return reinterpret_cast<const T*>(row.data);

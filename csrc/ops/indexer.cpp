@@ -148,10 +148,11 @@ void Indexer::move(const Tensor& x, const Tensor& values, bool is_put) {
   route.x = cell_rows(x, batch);
   route.values = entry_rows(x, values, batch);
   route.is_put = is_put;
-  if (is_put && is_deterministic())
-    route.superseded =
-        held_.emplace_back(find_superseded(op_, *backend_, locate(route.locator), route.locator.cells))
-            .data_ptr<bool>();
+  Tensor superseded;
+  if (is_put && is_deterministic()) {
+    superseded = find_superseded(op_, *backend_, locate(route.locator), route.locator.cells);
+    route.superseded = superseded.data_ptr<bool>();
+  }
   backend_->move_rows(any_route, {row_bytes(x, batch)});
 }
 

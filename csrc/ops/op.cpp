@@ -158,24 +158,24 @@ Rows Op::rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef
               at::IntArrayRef inner_sizes, at::IntArrayRef inner_strides) const {
   const int64_t bytes = tensor.element_size();
   return {bytes_of(tensor), c10::multiply_integers(outer_sizes), axes(outer_sizes, outer_strides, bytes),
-          axes(inner_sizes, inner_strides, bytes, Axes{1, {bytes}, {1}})};
+          axes(inner_sizes, inner_strides, bytes, Axes::of_bytes(bytes))};
 }
 
 Indices Op::indices(const Tensor& tensor) const {
-  return {bytes_of(tensor), tensor.numel(), axes(tensor.sizes(), tensor.strides(), tensor.element_size()),
-          tensor.scalar_type() == at::kLong};
+  return {bytes_of(tensor), tensor.numel(), tensor.scalar_type() == at::kLong,
+          axes(tensor.sizes(), tensor.strides(), tensor.element_size())};
 }
 
 Labels Op::labels(const Tensor& tensor) const {
-  return {bytes_of(tensor), tensor.numel(), axes(tensor.sizes(), tensor.strides(), tensor.element_size()),
-          uint8_t(tensor.element_size()), c10::isSignedType(tensor.scalar_type())};
+  return {bytes_of(tensor), tensor.numel(), uint8_t(tensor.element_size()),
+          c10::isSignedType(tensor.scalar_type()),
+          axes(tensor.sizes(), tensor.strides(), tensor.element_size())};
 }
 
 Weights Op::weights(const OptionalTensor& tensor) const {
   if (!given(tensor)) return {};
-  return {bytes_of(*tensor), tensor->numel(),
-          axes(tensor->sizes(), tensor->strides(), tensor->element_size()),
-          tensor->scalar_type() == at::kFloat};
+  return {bytes_of(*tensor), tensor->numel(), tensor->scalar_type() == at::kFloat,
+          axes(tensor->sizes(), tensor->strides(), tensor->element_size())};
 }
 
 Tensor Op::empty(SymIntArrayRef shape, at::ScalarType dtype) const {

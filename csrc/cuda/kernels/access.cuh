@@ -32,6 +32,10 @@ __device__ __forceinline__ void store(char* address, const T& value) {
   *reinterpret_cast<T*>(address) = value;
 }
 
+__device__ __forceinline__ void prefetch_to_l2(const char* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // How far `address` is past a 16-byte boundary.
 __device__ __forceinline__ int misalignment(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kWordBytes;

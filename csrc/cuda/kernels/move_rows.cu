@@ -7,26 +7,29 @@ namespace mmops::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+// Up to this size a launch does not fill the device, and its blocks should be as many as can be.
+constexpr int64_t kSmallBytes = 32 << 20;
 
 // A carrier moves word `i` of a row in two steps, so that a thread's loads all start before its first store.
 
-// Rows that are contiguous and aligned to kBytes, or else strided with runs that are.
-template <int kBytes, bool kContiguous>
+// Rows that are contiguous and aligned to kBytes, or else strided with runs that are. Streaming accesses
+// leave the indices in cache: on an H100 they take `dispatch` from 88% of copy speed to 92%.
+template <int kBytes, bool kContiguous, int kWordsPerThread_ = kBytes == kWordBytes ? 4 : 8>
 struct Aligned {
   using Value = Word<kBytes>;
   using Loaded = Value;
-  static constexpr int kWordsPerThread = kBytes == kWordBytes ? 4 : 8;
+  static constexpr int kWordsPerThread = kWordsPerThread_;
 
   int64_t row_bytes;
 
   int64_t words() const { return row_bytes / kBytes; }
 
-  __device__ static char* address(Row row, int64_t i) {
-    return row.data + (kContiguous ? i * kBytes : row.axes->walk(i * kBytes));
+  __device__ static Value* address(Row row, int64_t i) {
+    return reinterpret_cast<Value*>(row.data + (kContiguous ? i * kBytes : row.axes->walk(i * kBytes)));
   }
-  __device__ Loaded fetch(const Move& move, int64_t i) const { return load<Value>(address(move.from, i)); }
+  __device__ Loaded fetch(const Move& move, int64_t i) const { return __ldcs(address(move.from, i)); }
   __device__ Value value(const Move&, Loaded loaded) const { return loaded; }
-  __device__ void put(Row row, int64_t i, Value word) const { store(address(row, i), word); }
+  __device__ void put(Row row, int64_t i, Value word) const { __stcs(address(row, i), word); }
 };
 
 // Contiguous rows at any alignment. Words are those of the destination; each is shifted together from two
@@ -161,6 +164,10 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Route>
 struct Mover {
+  // A block has no row in flight while it resolves, so the longer that takes, the more it should move: 8, 16
+  // or 32 KiB. Otherwise smaller is better, since the last blocks finish alone.
+  using Wide = Aligned<16, true, Route::kLookups == 1 ? 2 : 4>;
+
   const Route& route;
   const Cargo& cargo;
   const Context& context;
@@ -168,7 +175,8 @@ struct Mover {
   template <class Carrier, class Transform = Unchanged>
   cudaError_t with(const Transform& transform = {}) const {
     const Carrier carrier{cargo.row_bytes};
-    const Tiling tiling(route.moves(), carrier.words(), kThreads * Carrier::kWordsPerThread);
+    const int rounds = Route::kLookups > 2 && route.moves() * cargo.row_bytes > kSmallBytes ? 2 : 1;
+    const Tiling tiling(route.moves(), carrier.words(), kThreads * Carrier::kWordsPerThread * rounds);
     return launch(move_rows_kernel<Route, Carrier, Transform>,
                   {tiling.blocks(), kThreads, tiling.rows * sizeof(Resolved<Transform>)}, context.stream,
                   route, carrier, transform, tiling, context.faults);
@@ -181,7 +189,7 @@ struct Mover {
 
   cudaError_t copy() const {
     const Access access = route.access();
-    if (access.contiguous && access.width() == 16) return with<Aligned<16, true>>();
+    if (access.contiguous && access.width() == 16) return with<Wide>();
     if (access.contiguous && access.width() == 8) return with<Aligned<8, true>>();
     if (worth_realigning(access)) return with<Realigned>();
     switch (access.width()) {
@@ -201,7 +209,7 @@ struct Mover {
       const Scaled<T> scaled{cargo.weights};
       if constexpr (kIsTuned<T>) {
         const Access access = route.access();
-        if (access.contiguous && access.width() == 16) return with<Aligned<16, true>>(scaled);
+        if (access.contiguous && access.width() == 16) return with<Wide>(scaled);
         if (worth_realigning(access)) return with<Realigned>(scaled);
       }
       return with<Aligned<sizeof(T), false>>(scaled);

@@ -15,7 +15,8 @@ constexpr int kThreads = 128;
 constexpr int kChunk = 128;
 constexpr int kMostTaskEntries = 2 * kChunk;
 constexpr int kLookupsInFlight = 4;
-constexpr int kMostTermBytes = 16 << 10;  // of a block's shared memory
+constexpr int kMostPrefetchedBytes = 48 << 10;  // by a block: more would be evicted before its turn
+constexpr int kMostTermBytes = 16 << 10;        // of a block's shared memory
 
 // What a thread has in flight: kPacks accesses of kPackSize elements, from each of kRows rows.
 template <int kPackSize_, int kPacks_, int kRows_, int kBlocksPerSm_>
@@ -29,16 +30,25 @@ struct Task {
   int begin, end;  // among the entries of the block
 };
 
+// An entry's row: first its number, then its address, which is null if it adds nothing.
+union Term {
+  int64_t number;
+  const char* address;
+};
+
 // A block takes some tasks, and one part of their columns, which is `lanes` threads wide.
 struct Tiling {
   Divisor lanes, parts;
   int tasks, chunk_tasks;
   int capacity;  // the entries that shared memory holds
+  int part_bytes, prefetched_rows;
   int64_t chunk_tiles, tiles;
   Divisor chunk_tile_spacing;
 
   template <class Segmentation>
-  Tiling(const Segmentation& segmentation, int64_t chunks, int64_t row_lanes, int term_bytes) {
+  Tiling(const Segmentation& segmentation, int64_t chunks, int64_t row_bytes, int lane_bytes,
+         int term_bytes) {
+    const int64_t row_lanes = ceil_div(row_bytes, lane_bytes);
     constexpr int kMostLanes = 64, kLineLanes = 8;
     parts = greater<int64_t>(ceil_div(row_lanes, kMostLanes), 1);
     lanes = parts.value() == 1 ? greater<int64_t>(row_lanes, 1)
@@ -49,6 +59,8 @@ struct Tiling {
     tasks = lesser<int>(greater<int>(rounds * kThreads / lanes.value(), 1), kThreads);
     const int64_t task_entries = lesser<int64_t>(segmentation.longest(), kMostTaskEntries);
     capacity = greater<int>(lesser<int64_t>(tasks * task_entries, kMostTermBytes / term_bytes), 1);
+    part_bytes = lanes.value() * lane_bytes;
+    prefetched_rows = kMostPrefetchedBytes / part_bytes;
 
     chunk_tiles = ceil_div(chunks, chunk_tasks);
     tiles = chunk_tiles + ceil_div(segmentation.segments, tasks);
@@ -87,7 +99,7 @@ struct Block {
   const Partials<Acc>& partials;
   Tiling::Tile tile;
   Task* tasks;
-  char** rows;  // null for an entry that adds nothing
+  Term* rows;
   Extra* extras;
 
   __host__ __device__ static bool has_extras(const Reduction& job) {
@@ -115,44 +127,52 @@ struct Block {
             int(piece.span.size())};
   }
 
-  // Fills `rows` and `extras` for tasks [first, last).
+  // Starts this block's part of a row on its way to L2. That takes no registers, so all the rows of a block
+  // can be in flight at once, and its threads then wait for L2 rather than for DRAM.
+  __device__ void prefetch(const char* row) const {
+    if constexpr (Shape::kPackSize > 1) {
+      const int64_t first = int64_t(tile.part) * tiling.part_bytes;
+      const int bytes = lesser<int64_t>(tiling.part_bytes, partials.columns.size() * sizeof(T) - first);
+      const char* address = row + partials.columns.begin * sizeof(T) + first;
+      MMOPS_KEEP_LOOP
+      for (int byte = 0; byte < bytes; byte += 128) prefetch_to_l2(address + byte);
+    }
+  }
+
+  // Fills `rows` and `extras` for tasks [first, last), each of which gets an equal share of the threads.
   template <class Segmentation>
   __device__ void find_rows(const Segmentation& segmentation, int first, int last,
                             const Faults& faults) const {
-    const int begin = tasks[first].begin, count = tasks[last - 1].end - begin;
-    int64_t stray = 0;
-    bool has_stray = false;
+    const int share_log2 = __clz(last - first - 1) - __clz(kThreads - 1), share = 1 << share_log2;
+    const int id = first + (threadIdx.x >> share_log2);
+    if (id >= last) return;
+    const Task& task = tasks[id];
+    const int size = task.end - task.begin, begin = task.begin - tasks[first].begin;
     MMOPS_KEEP_LOOP
-    for (int batch = threadIdx.x; batch < count; batch += kLookupsInFlight * kThreads) {
+    for (int batch = threadIdx.x & (share - 1); batch < size; batch += kLookupsInFlight * share) {
+      // Past the end the last entry is looked up again, which is cheaper than a branch around each load.
+      const auto rank = [&](int j) { return lesser(batch + j * share, size - 1); };
       decltype(segmentation.row(0, 0)) loaded[kLookupsInFlight];
-      int64_t entries[kLookupsInFlight];
 #pragma unroll
-      for (int j = 0; j < kLookupsInFlight; ++j) {
-        const int i = batch + j * kThreads;
-        if (i >= count) break;
-        int task = first;
-        for (int step = 1 << (31 - __clz(last - first)); step > 0; step /= 2)
-          if (task + step < last && tasks[task + step].begin <= begin + i) task += step;
-        entries[j] = tasks[task].first_entry + (begin + i - tasks[task].begin);
-        loaded[j] = segmentation.row(tasks[task].owner, entries[j]);
-      }
+      for (int j = 0; j < kLookupsInFlight; ++j)
+        loaded[j] = segmentation.row(task.owner, task.first_entry + rank(j));
 #pragma unroll
-      for (int j = 0; j < kLookupsInFlight; ++j) {
-        const int i = batch + j * kThreads;
-        if (i >= count) break;
-        if constexpr (!Reducer::kComparesRows)
-          if (job.weights) extras[i] = job.weights.template get<T>(entries[j]);
-        const int64_t row = loaded[j];
-        const bool is_live = within(row, job.rows.count);
-        if (!is_live && (row >= 0 || !Segmentation::kNegativeIsPadding)) {
-          stray = row;
-          has_stray = true;
-        }
-        rows[i] = is_live ? job.rows[row].data : nullptr;
-        if constexpr (Reducer::kComparesRows) extras[i] = is_live ? job.rivals[row].data : nullptr;
-      }
+      for (int j = 0; j < kLookupsInFlight; ++j)
+        if (batch + j * share < size) rows[begin + rank(j)].number = loaded[j];
     }
-    if (has_stray) faults.report(Segmentation::kRowFault, stray, job.rows.count);
+    MMOPS_KEEP_LOOP
+    for (int i = threadIdx.x & (share - 1); i < size; i += share) {
+      const int64_t row = rows[begin + i].number;
+      const bool is_padding = Segmentation::kNegativeIsPadding && row < 0;
+      const bool is_live = !is_padding && faults.check(Segmentation::kRowFault, row, job.rows.count);
+      char* const address = is_live ? job.rows[row].data : nullptr;
+      rows[begin + i].address = address;
+      if (is_live && begin + i < tiling.prefetched_rows) prefetch(address);
+      if constexpr (Reducer::kComparesRows)
+        extras[begin + i] = is_live ? job.rivals[row].data : nullptr;
+      else if (job.weights)
+        extras[begin + i] = job.weights.template get<T>(task.first_entry + i);
+    }
   }
 
   // Reduces one lane's columns of one task, whose entries are [begin, end) of `rows`.
@@ -172,11 +192,10 @@ struct Block {
     };
     if (first_column >= partials.columns.size()) return;
 
-    Elements base[kPacks] = {}, own[kPacks];
+    Elements own[kPacks];
     int64_t offsets[kPacks];
     for_each_pack([&](int p) {
       offsets[p] = offset(job.rows, p);
-      if (tasks[task].base) base[p] = Elements::load_from(tasks[task].base + offset(job.base, p));
       if constexpr (Reducer::kComparesRows)
         own[p] = Elements::load_from(tasks[task].own + offset(job.own, p));
     });
@@ -186,14 +205,12 @@ struct Block {
     for (int i = 0; i < kPacks * kPackSize; ++i) sums[i / kPackSize][i % kPackSize] = reducer.identity();
     MMOPS_KEEP_LOOP
     for (int entry = begin; entry < end; entry += kRows) {
-      Elements values[kRows][kPacks], rivals[kRows][kPacks];
+      Elements values[kRows][kPacks] = {}, rivals[kRows][kPacks] = {};
       bool is_live[kRows];
 #pragma unroll
       for (int r = 0; r < kRows; ++r) {
-        const char* row = entry + r < end ? rows[entry + r] : nullptr;
+        const char* row = entry + r < end ? rows[entry + r].address : nullptr;
         is_live[r] = row != nullptr;
-#pragma unroll
-        for (Elements& value : values[r]) value = {};
         for_each_pack([&](int p) {
           if (is_live[r]) values[r][p] = Elements::load_from(row + offsets[p]);
           if constexpr (Reducer::kComparesRows)
@@ -226,7 +243,9 @@ struct Block {
 #pragma unroll
         for (int i = 0; i < kPackSize; ++i) partial[i] = sums[p][i];
       } else {
-        const auto finished = [&](int i) { return reducer.finish(sums[p][i], base[p][i], end - begin); };
+        const Elements base =
+            tasks[task].base ? Elements::load_from(tasks[task].base + offset(job.base, p)) : Elements{};
+        const auto finished = [&](int i) { return reducer.finish(sums[p][i], base[i], end - begin); };
         Elements::of(finished).store_to(tasks[task].out + offset(job.out, p));
       }
     });
@@ -243,7 +262,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
   __shared__ BlockScan::TempStorage scratch;
   extern __shared__ uint4 shared_memory[];
   Task* tasks = reinterpret_cast<Task*>(shared_memory);
-  char** rows = reinterpret_cast<char**>(tasks + tiling.tasks);
+  Term* rows = reinterpret_cast<Term*>(tasks + tiling.tasks);
   const Work work{
       job,           reducer, tiling, partials,
       tiling.tile(), tasks,   rows,   reinterpret_cast<typename Work::Extra*>(rows + tiling.capacity)};
@@ -252,6 +271,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
   await_stream();
   Task mine =
       threadIdx.x < count ? work.find_task(segmentation, work.tile.first_task + threadIdx.x, faults) : Task{};
+  if (mine.base) work.prefetch(mine.base);
   BlockScan(scratch).ExclusiveSum(mine.end, mine.begin);
   mine.end += mine.begin;
   if (threadIdx.x < count) tasks[threadIdx.x] = mine;
@@ -294,9 +314,9 @@ cudaError_t reduce_slab(const Segmentation& segmentation, const Reduction& job, 
   const auto with = [&](auto shape) {
     using S = decltype(shape);
     using Work = Block<Reducer, S>;
-    const int term_bytes = sizeof(char*) + Work::has_extras(job) * sizeof(typename Work::Extra);
-    const Tiling tiling(segmentation, partials.chunks.count,
-                        ceil_div(partials.columns.size(), S::kPackSize * S::kPacks), term_bytes);
+    const int term_bytes = sizeof(Term) + Work::has_extras(job) * sizeof(typename Work::Extra);
+    const Tiling tiling(segmentation, partials.chunks.count, partials.columns.size() * sizeof(T),
+                        S::kPacks * sizeof(typename Work::Elements), term_bytes);
     const size_t shared_bytes = tiling.tasks * sizeof(Task) + tiling.capacity * term_bytes;
     return launch(reduce_kernel<Segmentation, Reducer, S>,
                   {tiling.tiles * tiling.parts.value(), kThreads, shared_bytes}, context.stream, segmentation,

@@ -9,6 +9,21 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 4;
 
+// `atomicAdd` compiles to an atomic that waits for its result when a kernel has a fence, as reporting a fault
+// does.
+template <class T>
+__device__ void add_atomically(char* address, T value) {
+  const size_t global = __cvta_generic_to_global(address);
+  if constexpr (std::is_same_v<T, float>)
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(global), "f"(value) : "memory");
+  else if constexpr (std::is_same_v<T, double>)
+    asm volatile("red.global.add.f64 [%0], %1;" ::"l"(global), "d"(value) : "memory");
+  else if constexpr (sizeof(T) == 4)
+    asm volatile("red.global.add.u32 [%0], %1;" ::"l"(global), "r"(value) : "memory");
+  else
+    asm volatile("red.global.add.u64 [%0], %1;" ::"l"(global), "l"(value) : "memory");
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     scatter_add_kernel(const __grid_constant__ ScatterAdd job, Divisor columns, int rows_per_step,
@@ -25,10 +40,7 @@ __global__ void __launch_bounds__(kThreads)
   int64_t cells[kRowsPerThread];
   job.locator.find(first, rows_per_step, cells, faults);
   for (int i = 0; i < kRowsPerThread; ++i) {
-    if (cells[i] < 0) continue;
-    T* target = reinterpret_cast<T*>(job.x[cells[i]].at(byte));
-    __builtin_assume(__isGlobal(target));
-    atomicAdd(target, values[i]);
+    if (cells[i] >= 0) add_atomically(job.x[cells[i]].at(byte), values[i]);
   }
 }
 
