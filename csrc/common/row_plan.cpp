@@ -1,0 +1,25 @@
+#include "common/row_plan.h"
+
+namespace mmops {
+namespace {
+
+// Shares of copy speed on an H100, row by row against tiled: 64-byte rows, 80% against 95%; misaligned rows
+// of 360 bytes, 74% against 96%, and of 5.5 KB, 96% against 80%.
+constexpr int kShortestAlignedRow = 512;
+constexpr int kShortestMisalignedRow = 2048;
+
+}  // namespace
+
+std::optional<RowPlan> plan_rows(const StridedCopy& copy) {
+  const int slack = kWordBytes - copy.width();  // how far into a word a row can start
+  if (copy.row_bytes < (slack == 0 ? kShortestAlignedRow : kShortestMisalignedRow)) return std::nullopt;
+
+  const int64_t words = ceil_div(copy.row_bytes + slack, kWordBytes);
+  if (copy.rows() * words > INT32_MAX / 2) return std::nullopt;
+
+  RowPlan plan{{}, copy.row_bytes, slack == 0, int(words)};
+  for (const Axis& axis : copy.axes) plan.rows.add_axis(axis.extent, step_along(axis));
+  return plan;
+}
+
+}  // namespace mmops

@@ -1,0 +1,20 @@
+// How a strided copy with long rows is walked: row by row, in the target's order.
+#pragma once
+
+#include <optional>
+
+#include "common/walk.h"
+
+namespace mmops {
+
+struct RowPlan {
+  Walk<31> rows;
+  int64_t row_bytes;
+  bool aligned;  // whether every row is made of aligned words, on both sides
+  int words;     // the most aligned words that a row touches
+};
+
+// Nothing if tiles are faster, or if the rows hold more words than 32-bit arithmetic can count.
+std::optional<RowPlan> plan_rows(const StridedCopy& copy);
+
+}  // namespace mmops
