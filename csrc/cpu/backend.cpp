@@ -17,6 +17,8 @@ class CpuBackend final : public Backend {
   void sort_pass(const SortPass& pass) override { cpu::sort_pass(pass, faults_); }
   void scatter_add(const ScatterAdd& job) override { cpu::scatter_add(job, faults_); }
   void dot_rows(const RowDots& dots) override { cpu::dot_rows(dots, faults_); }
+  void copy_strided(const StridedCopy& copy) override { cpu::copy_strided(copy); }
+  void interleave(const Interleave& job) override { cpu::interleave(job); }
 
   void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) override {
     cpu::reduce_rows(segmentation, reduction, faults_);

@@ -1,7 +1,9 @@
 // The CPU's engines. A fault throws, and an engine that writes to an argument looks for faults first.
 #pragma once
 
+#include "common/interleave.h"
 #include "common/jobs.h"
+#include "common/strided_copy.h"
 
 namespace mmops::cpu {
 
@@ -10,5 +12,7 @@ void sort_pass(const SortPass& pass, const Faults& faults);
 void reduce_rows(const Segmentation& segmentation, const Reduction& reduction, const Faults& faults);
 void scatter_add(const ScatterAdd& job, const Faults& faults);
 void dot_rows(const RowDots& dots, const Faults& faults);
+void copy_strided(const StridedCopy& copy);
+void interleave(const Interleave& job);
 
 }  // namespace mmops::cpu

@@ -34,6 +34,9 @@ class CudaBackend final : public Backend {
   void scatter_add(const ScatterAdd& job) override { check(cuda::scatter_add(job, context_)); }
   void for_each(const Step& step, int64_t count) override { check(cuda::for_each(step, count, context_)); }
 
+  void copy_strided(const StridedCopy& copy) override { check(cuda::copy_strided(copy, context_.stream)); }
+  void interleave(const Interleave& job) override { check(cuda::interleave(job, context_.stream)); }
+
   void sort_pass(const SortPass& pass) override {
     check(cuda::sort_pass(pass, scratch(sort_pass_scratch_bytes(pass)).get(), context_));
   }

@@ -5,7 +5,9 @@
 
 #include <memory>
 
+#include "common/interleave.h"
 #include "common/jobs.h"
+#include "common/strided_copy.h"
 
 namespace mmops {
 
@@ -21,6 +23,8 @@ class Backend {
   virtual void dot_rows(const RowDots& dots) = 0;
   virtual void scatter_add(const ScatterAdd& job) = 0;
   virtual void for_each(const Step& step, int64_t count) = 0;
+  virtual void copy_strided(const StridedCopy& copy) = 0;
+  virtual void interleave(const Interleave& job) = 0;
 };
 
 namespace cpu {

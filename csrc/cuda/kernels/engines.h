@@ -3,7 +3,9 @@
 
 #include <cuda_runtime_api.h>
 
+#include "common/interleave.h"
 #include "common/jobs.h"
+#include "common/strided_copy.h"
 
 namespace mmops::cuda {
 
@@ -26,6 +28,9 @@ cudaError_t dot_rows(const RowDots& dots, const Context& context);
 cudaError_t scatter_add(const ScatterAdd& job, const Context& context);
 
 cudaError_t for_each(const Step& step, int64_t count, const Context& context);
+
+cudaError_t copy_strided(const StridedCopy& copy, cudaStream_t stream);
+cudaError_t interleave(const Interleave& job, cudaStream_t stream);
 
 // The current device's half of the fault mailbox. See Note [Fault mailbox].
 cudaError_t find_mailbox_claim(MailboxClaim** claim);

@@ -1,0 +1,154 @@
+// The strided copy on the CPU: row by row, or in the tiles that the GPU uses, which also suit an L1 cache.
+#include <ATen/Parallel.h>
+#include <c10/util/SmallVector.h>
+
+#include <climits>
+#include <cstring>
+
+#include "common/tile_plan.h"
+#include "cpu/engines.h"
+
+namespace mmops::cpu {
+namespace {
+
+constexpr int64_t kTaskBytes = 64 << 10;    // the least work that is worth a thread
+constexpr int64_t kShortestRow = 64;        // a cache line: shorter rows are copied in tiles
+constexpr int64_t kCachedBytes = 32 << 10;  // a copy this small stays in L1, in whatever order
+
+// Copies `bytes` from byte `first` of each row in [begin, end). A nonzero kBytes equals `bytes`.
+template <int kBytes>
+void copy_row_range(const StridedCopy& copy, int64_t begin, int64_t end, int64_t first, int64_t bytes) {
+  // An odometer. A wheel that rolls over takes back its own steps.
+  struct Wheel {
+    int64_t left, extent;
+    Offset step, rewind;
+  };
+  c10::SmallVector<Wheel, 8> wheels;
+  Offset at{first, first};
+  int64_t rest = begin;
+  for (const Axis& axis : copy.axes) {
+    wheels.push_back(
+        {axis.extent - rest % axis.extent, axis.extent, step_along(axis), step_along(axis, 1 - axis.extent)});
+    at.advance(step_along(axis, rest % axis.extent));
+    rest /= axis.extent;
+  }
+  for (int64_t row = begin; row < end; ++row) {
+    std::memcpy(copy.target(at.tensor) + at.target, copy.source(at.tensor) + at.source,
+                kBytes ? kBytes : bytes);
+    for (Wheel& wheel : wheels) {
+      if (--wheel.left > 0) {
+        at.advance(wheel.step);
+        break;
+      }
+      wheel.left = wheel.extent;
+      at.advance(wheel.rewind);
+    }
+  }
+}
+
+void copy_rows(const StridedCopy& copy) {
+  const int64_t rows = copy.rows(), bytes = copy.row_bytes;
+  if (bytes == access_width(bytes))
+    return with_width(bytes, [&](auto width) { copy_row_range<width>(copy, 0, rows, 0, bytes); });
+  if (rows >= at::get_num_threads() * 8 || bytes < 2 * kTaskBytes) {
+    at::parallel_for(0, rows, ceil_div(kTaskBytes, bytes),
+                     [&](int64_t begin, int64_t end) { copy_row_range<0>(copy, begin, end, 0, bytes); });
+  } else {  // Too few rows to share out evenly: each thread takes a part of every one.
+    at::parallel_for(0, bytes, kTaskBytes, [&](int64_t begin, int64_t end) {
+      copy_row_range<0>(copy, 0, rows, begin, end - begin);
+    });
+  }
+}
+
+std::vector<Offset> tabulate(const Walk<kTileBits>& walk, int count) {
+  std::vector<Offset> table(count);
+  for (int i = 0; i < count; ++i) table[i] = walk[i];
+  return table;
+}
+
+// Writes `range` of a target run. Narrow elements share a store.
+template <int kBytes, class Position>
+void gather(char* target, const char* staged, ByteRange range, Position position) {
+  int64_t next = range.begin / kBytes;
+  const int64_t end = range.end / kBytes;
+  if constexpr (kBytes <= 2 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
+    constexpr int kPerStore = sizeof(uint64_t) / kBytes;
+    for (; next + kPerStore <= end; next += kPerStore) {
+      uint64_t word = 0;
+      for (int i = 0; i < kPerStore; ++i) {
+        std::conditional_t<kBytes == 1, uint8_t, uint16_t> element;
+        std::memcpy(&element, staged + position(next + i), kBytes);
+        word |= uint64_t(element) << i * kBytes * CHAR_BIT;
+      }
+      std::memcpy(target + next * kBytes, &word, sizeof(word));
+    }
+  }
+#pragma GCC unroll 4
+  for (; next < end; ++next) std::memcpy(target + next * kBytes, staged + position(next), kBytes);
+}
+
+// See Note [Tiles]. Staging keeps runs that lie a power of two apart from evicting one another.
+template <int kBytes>
+void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
+  const std::vector<Offset> source_runs = tabulate(plan.source.starts, plan.source.count);
+  const std::vector<Offset> target_runs = tabulate(plan.target.starts, plan.target.count);
+  std::vector<uint32_t> positions;
+  for (const Offset& at : tabulate(plan.positions, plan.position_count)) positions.push_back(at.staged);
+
+  const bool evenly_spaced = plan.positions.rank() == 1;
+  const auto by_spacing = [spacing = plan.positions[1].staged](int64_t i) { return i * spacing; };
+  const auto by_table = [table = positions.data()](int64_t i) { return table[i]; };
+
+  const auto copy_tile = [&](const Tile& tile, char* staged) {
+    const Offset& origin = tile.origin;
+    for (const Offset& at : source_runs) {
+      const int bytes = plan.source.bytes_in(tile, at);
+      if (bytes <= 0) continue;
+      const char* source = copy.source(origin.tensor + at.tensor) + origin.source + at.source;
+      std::memcpy(staged + at.staged, source, bytes);
+    }
+    for (const Offset& at : target_runs) {
+      if (plan.target.bytes_in(tile, at) <= 0) continue;
+      char* target = copy.target(origin.tensor + at.tensor) + origin.target + at.target;
+      const ByteRange range = plan.written(tile, at, target);
+      if (evenly_spaced)
+        gather<kBytes>(target, staged + at.staged, range, by_spacing);
+      else
+        gather<kBytes>(target, staged + at.staged, range, by_table);
+    }
+  };
+  const int64_t grain = ceil_div(kTaskBytes, plan.staged_bytes);
+  at::parallel_for(0, plan.tiles.count(), grain, [&](int64_t begin, int64_t end) {
+    std::vector<char> staged(plan.staged_bytes);
+    for (int64_t index = begin; index < end; ++index) copy_tile(plan.tile(index), staged.data());
+  });
+}
+
+}  // namespace
+
+void copy_strided(const StridedCopy& copy) {
+  if (copy.row_bytes >= kShortestRow || copy.rows() * copy.row_bytes <= kCachedBytes) return copy_rows(copy);
+  const TilePlan plan = plan_tiles(copy);
+  with_width(plan.element_bytes, [&](auto width) { copy_tiles<width>(copy, plan); });
+}
+
+// Column by column, in blocks of rows that stay in L1.
+void interleave(const Interleave& job) {
+  const int columns = job.count * job.inner;
+  const int64_t block = ceil_div(kCachedBytes / 2, columns * job.element_bytes);
+  with_width(job.element_bytes, [&](auto width) {
+    at::parallel_for(0, job.rows, ceil_div(kTaskBytes, columns * width), [&](int64_t begin, int64_t end) {
+      for (; begin < end; begin += block) {
+        for (int column = 0; column < columns; ++column) {
+          const Interleave::Source source = job.sources[column / job.inner];
+          const int position = column % job.inner;
+          for (int64_t row = begin; row < std::min(begin + block, end); ++row)
+            std::memcpy(job.target + row * job.pitch + column * width,
+                        job.address(source, row * job.inner + position), width);
+        }
+      }
+    });
+  });
+}
+
+}  // namespace mmops::cpu
