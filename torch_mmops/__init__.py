@@ -3,6 +3,7 @@
 from torch_mmops import _extension  # noqa: F401  (registers the ops)
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
+from torch_mmops.layout import permute, stack, unstack
 from torch_mmops.modality import (
     masked_scatter_rows,
     masked_scatter_rows_,
@@ -27,9 +28,12 @@ __all__ = [
     "masked_scatter_rows",
     "masked_scatter_rows_",
     "masked_select_rows",
+    "permute",
     "route_plan",
     "segment_reduce",
     "split_rows",
+    "stack",
     "text_image_gather_scatter",
     "text_image_index",
+    "unstack",
 ]

@@ -32,11 +32,6 @@ bool same_shape(SymIntArrayRef a, SymIntArrayRef b) {
   });
 }
 
-// Never a mutable pointer: that would copy a copy-on-write input.
-char* bytes_of(const Tensor& tensor) {
-  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
-}
-
 }  // namespace
 
 std::ostream& operator<<(std::ostream& stream, const Arg& arg) {
@@ -200,6 +195,11 @@ std::unique_ptr<Backend> Op::open() const {
   TORCH_CHECK(false, *this, "torch_mmops was built without CUDA, because no CUDA toolkit was found or torch ",
               "was a CPU build. Set CUDA_HOME to the toolkit and install torch_mmops again.");
 #endif
+}
+
+// Never a mutable pointer: that would copy a copy-on-write input.
+char* bytes_of(const Tensor& tensor) {
+  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
 }
 
 int64_t row_bytes(const Tensor& tensor, int64_t leading) {

@@ -74,6 +74,7 @@ class Op {
   c10::Device device_;
 };
 
+char* bytes_of(const Tensor& tensor);
 int64_t row_bytes(const Tensor& tensor, int64_t leading = 1);
 Dtype dtype_of(const Tensor& tensor);
 
