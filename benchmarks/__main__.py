@@ -11,12 +11,12 @@ import torch
 
 from benchmarks import report
 from benchmarks.case import Case, Setting
-from benchmarks.cases import TABLES
+from benchmarks.cases import TABLES, layout
 from benchmarks.measure import measure
 
 CPU_MEAN_SPEEDUP = 1.5
 MODELS = ["ernie"]  # modules with a `run`, for CUDA only
-CHOICES = [*TABLES, *MODELS]
+CHOICES = [*TABLES, "transposes", *MODELS]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,7 +32,12 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--no-inductor", action="store_true", help="skip compiling each peer, which is slow")
     parser.add_argument("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
+    parser.add_argument(
+        "--transposes", type=Path, metavar="FILE", help="the JSON of HPTT's cases, which that table needs"
+    )
     arguments = parser.parse_args()
+    if "transposes" in arguments.tables and not arguments.transposes:
+        parser.error("the transposes table needs --transposes FILE")
     if unknown := set(arguments.tables) - set(CHOICES):
         parser.error(f"no table named {', '.join(unknown)}; there are {', '.join(CHOICES)}")
     return arguments
@@ -49,6 +54,10 @@ def run_table(table: str, cases: list[Case], arguments: argparse.Namespace) -> b
     mean = statistics.geometric_mean(result["speedup"] for result in results)
     missed = [f"{CPU_MEAN_SPEEDUP}x"] if device == "cpu" and mean < CPU_MEAN_SPEEDUP else []
     print(f"geometric mean: {mean:.2f}x eager: {report.verdict(missed)}")
+    if table == "transposes" and device == "cuda":
+        share = statistics.geometric_mean(result["share"] for result in results)
+        missed = [f"{layout.TRANSPOSES_MEAN_BAR}% of copy"] if share < layout.TRANSPOSES_MEAN_BAR else []
+        print(f"geometric mean: {share:.1f}% of copy: {report.verdict(missed)}")
     # A selection must not replace the record of a whole table.
     name = f"{table}-{device}{'-selected' if arguments.select else ''}.json"
     report.write(arguments.output / name, device, {"mean_speedup": mean, "cases": results})
@@ -66,12 +75,13 @@ def main() -> int:
     arguments = parse_arguments()
     if arguments.device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    tables = TABLES | {"transposes": layout.transposes(arguments.transposes) if arguments.transposes else []}
     met = []
     for table in arguments.tables or CHOICES:
         if table in MODELS:
             if arguments.device == "cuda" and re.search(arguments.select, table):
                 met.append(run_model(table, arguments))
-        elif cases := [case for case in TABLES[table] if re.search(arguments.select, case.name)]:
+        elif cases := [case for case in tables[table] if re.search(arguments.select, case.name)]:
             met.append(run_table(table, cases, arguments))
     if not met:
         sys.exit(f"nothing that runs on {arguments.device} matches")

@@ -5,9 +5,9 @@ To add an op, add an `Entry` to its family's file.
 
 import pytest
 
-from op_table import indexing, modality, routing, segments
+from op_table import indexing, layout, modality, routing, segments
 
-ENTRIES = [*routing.ENTRIES, *modality.ENTRIES, *segments.ENTRIES, *indexing.ENTRIES]
+ENTRIES = [*routing.ENTRIES, *modality.ENTRIES, *layout.ENTRIES, *segments.ENTRIES, *indexing.ENTRIES]
 
 each_entry = pytest.mark.parametrize("entry", ENTRIES, ids=str)
 each_differentiable = pytest.mark.parametrize("entry", [e for e in ENTRIES if e.differentiable], ids=str)
