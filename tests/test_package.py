@@ -25,6 +25,7 @@ def test_schemas():
         """\
 mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
+mmops::_plan_copy(int[] sizes, int[] strides, int element_bytes, int address=0) -> Dict(str, int)
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
 mmops::_put_(Tensor(a!) x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> ()
 mmops::_raise_fault(int device) -> ()
@@ -47,11 +48,14 @@ mmops::join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> 
 mmops::masked_scatter_rows(Tensor base, Tensor mask, Tensor src, bool accumulate=False) -> Tensor
 mmops::masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()
 mmops::masked_select_rows(Tensor x, Tensor mask, SymInt size) -> Tensor
+mmops::permute(Tensor x, int[] dims) -> Tensor
 mmops::route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, Tensor? weights=None, str reduce="sum") -> Tensor
 mmops::split_rows(Tensor x, Tensor slot, Tensor source, Tensor offsets, SymInt[] sizes) -> Tensor[]
+mmops::stack(Tensor[] tensors, int dim=0) -> Tensor
 mmops::text_image_gather_scatter(Tensor(a!) input, Tensor(b!) text_input, Tensor(c!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index, bool is_scatter) -> ()
-mmops::text_image_index(Tensor token_type_ids) -> (Tensor text_index, Tensor image_index)""",
+mmops::text_image_index(Tensor token_type_ids) -> (Tensor text_index, Tensor image_index)
+mmops::unstack(Tensor x, int dim=0) -> Tensor[]""",
     )
 
 
