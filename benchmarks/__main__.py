@@ -5,14 +5,17 @@ import importlib
 import re
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
 from benchmarks import report
 from benchmarks.case import Case, Setting
 from benchmarks.cases import TABLES, layout
-from benchmarks.measure import measure
+from benchmarks.measure import compile_peer, measure
+from benchmarks.precompile import precompile
 
 CPU_MEAN_SPEEDUP = 1.5
 MODELS = ["ernie"]  # modules with a `run`, for CUDA only
@@ -31,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--no-inductor", action="store_true", help="skip compiling each peer, which is slow")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile the peers beforehand")
     parser.add_argument("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
     parser.add_argument(
         "--transposes", type=Path, metavar="FILE", help="the JSON of HPTT's cases, which that table needs"
@@ -64,9 +68,13 @@ def run_table(table: str, cases: list[Case], arguments: argparse.Namespace) -> b
     return not missed and not any(result["missed"] for result in results)
 
 
+def model_module(model: str) -> ModuleType:
+    return importlib.import_module(f"benchmarks.{model}")  # late, since it imports transformers
+
+
 def run_model(model: str, arguments: argparse.Namespace) -> bool:
     print(f"\n{model} on {report.hardware('cuda')}")
-    results = importlib.import_module(f"benchmarks.{model}").run(inductor=not arguments.no_inductor)
+    results = model_module(model).run(inductor=not arguments.no_inductor)
     report.write(arguments.output / f"{model}-cuda.json", "cuda", {"cases": results})
     return not any(result["missed"] for result in results)
 
@@ -76,15 +84,25 @@ def main() -> int:
     if arguments.device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
     tables = TABLES | {"transposes": layout.transposes(arguments.transposes) if arguments.transposes else []}
-    met = []
-    for table in arguments.tables or CHOICES:
-        if table in MODELS:
-            if arguments.device == "cuda" and re.search(arguments.select, table):
-                met.append(run_model(table, arguments))
-        elif cases := [case for case in tables[table] if re.search(arguments.select, case.name)]:
-            met.append(run_table(table, cases, arguments))
-    if not met:
+    names = arguments.tables or CHOICES
+    models = [
+        n for n in names if n in MODELS and arguments.device == "cuda" and re.search(arguments.select, n)
+    ]
+    selected = {
+        name: cases
+        for name in names
+        if (cases := [case for case in tables.get(name, []) if re.search(arguments.select, case.name)])
+    }
+    if not selected and not models:
         sys.exit(f"nothing that runs on {arguments.device} matches")
+    if arguments.jobs > 1 and arguments.device == "cuda" and not arguments.no_inductor:
+        jobs = [job for name in models for job in getattr(model_module(name), "COMPILES", [])]
+        jobs += [
+            partial(compile_peer, case) for cases in selected.values() for case in cases if case.compiles
+        ]
+        precompile(jobs, arguments.jobs)
+    met = [run_table(name, cases, arguments) for name, cases in selected.items()]
+    met += [run_model(name, arguments) for name in models]
     return 0 if all(met) else 1
 
 

@@ -46,6 +46,7 @@ class Case:
     make: Callable[[Setting], Work]
     bar: float | None = None  # least share of copy speed on CUDA, in percent
     speedup: float = 1.0  # least speedup over eager PyTorch on CUDA
+    compiles: bool = True  # false if Inductor would take minutes over its peer
     match_inductor: bool = False  # on CUDA, it must also be no slower than Inductor
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,6 +128,15 @@ def measure(stock: nn.Module, tokens: int, backward: bool, inductor: bool) -> di
     }
 
 
+def compile_versions(tokens: int, backward: bool) -> None:
+    for name, step in steps(make_block(), tokens, backward).items():
+        if "compiled" in name:
+            step()
+
+
+COMPILES = [partial(compile_versions, tokens, backward) for tokens in BARS for backward in (False, True)]
+
+
 def run(inductor: bool) -> list[dict[str, Any]]:
     torch.manual_seed(0)
     stock, results = make_block(), []
@@ -135,9 +145,6 @@ def run(inductor: bool) -> list[dict[str, Any]]:
             results.append(result := measure(stock, tokens, backward, inductor))
             times = ", ".join(f"{name} {ms:.2f}" for name, ms in result["ms"].items())
             memory = f"{result['peak_gb']['eager']:.2f} GB against {result['peak_gb']['stock']:.2f}"
-            print(
-                f"{result['name']}: {times} ms; {memory}; {result['mode']} is {result['speedup']:.2f}x stock:",
-                end=" ",
-            )
-            print(report.verdict(result["missed"]), flush=True)
+            speedup = f"{result['mode']} is {result['speedup']:.2f}x stock"
+            print(f"{result['name']}: {times} ms; {memory}; {speedup}: {report.verdict(result['missed'])}")
     return results

@@ -56,8 +56,13 @@ def prepare(case: Case, setting: Setting) -> Work:
     return case.make(setting)
 
 
+def compile_peer(case: Case) -> None:
+    compiled(prepare(case, Setting("cuda")))()
+
+
 def measure(case: Case, setting: Setting, inductor: bool) -> dict[str, Any]:
     device, work = setting.device, prepare(case, setting)
+    inductor = inductor and case.compiles
     check(work)
     ours = bind(work.ours, work, work.args)
     peers = {

@@ -19,8 +19,9 @@ def verdict(missed: list[str]) -> str:
 def row(result: dict[str, Any]) -> str:
     inductor = f"{result['inductor_us'] / result['call_us']:.2f}" if result["inductor_us"] else ""
     return (
-        f"{result['megabytes']:6.0f} {result['call_us']:9.1f} {result['share']:7.1f}% {result['bar'] or '':>4} "
-        f"{result['speedup']:8.2f} {inductor:>10}  {result['name']}: {verdict(result['missed'])}"
+        f"{result['megabytes']:6.0f} {result['call_us']:9.1f} {result['share']:7.1f}% "
+        f"{result['bar'] or '':>4} {result['speedup']:8.2f} {inductor:>10}  "
+        f"{result['name']}: {verdict(result['missed'])}"
     )
 
 

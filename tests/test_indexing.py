@@ -90,7 +90,9 @@ def test_agrees_with_aten(device, deterministic, batch):
         expected = outcome(aten_index_put, exact(x), indices, exact(values), accumulate)
 
         place = lambda t, rng=rng: t if t is None else lay_out(t.to(device), rng.choice([None, *LAYOUTS]))  # noqa: E731
-        function = rng.choice([mm.index_put, lambda x, *args: mm.index_put_(place(x.clone()), *args)])
+        function = rng.choice(
+            [mm.index_put, lambda x, *args, place=place: mm.index_put_(place(x.clone()), *args)]
+        )
         actual = outcome(function, place(x), [place(index) for index in indices], place(values), accumulate)
         assert (actual is None) == (expected is None), f"seed {seed}"
         errors += expected is None

@@ -22,7 +22,7 @@ def index_put(
         values: in the dtype of `x`, and broadcast to the shape of `x[indices]`.
         accumulate: add the values, duplicates included, with the same bits on every run. Without it one of
             several writes to an element wins; under deterministic algorithms, the last.
-        allow_atomics: let `accumulate` trade reproducibility for speed, except under deterministic algorithms.
+        allow_atomics: let `accumulate` trade that for speed, except under deterministic algorithms.
     """
     return torch.ops.mmops.index_put(x, indices, values, accumulate, allow_atomics)
 

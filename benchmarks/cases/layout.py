@@ -89,6 +89,7 @@ CASES = [
             f"{op.__name__} {count} x {shape} dim {dim} {name_of(dtype)}",
             partial(op, count, shape, dim, dtype),
             bar,
+            compiles=count <= 32,
         )
         for count, shape, dim, dtype, bar in STACKS
         for op in (stack, unstack)

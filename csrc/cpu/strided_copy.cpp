@@ -7,6 +7,7 @@
 
 #include "common/tile_plan.h"
 #include "cpu/engines.h"
+#include "cpu/rows.h"
 
 namespace mmops::cpu {
 namespace {
@@ -87,6 +88,14 @@ void gather(char* target, const char* staged, ByteRange range, Position position
   for (; next < end; ++next) std::memcpy(target + next * kBytes, staged + position(next), kBytes);
 }
 
+// The same for elements a few apart, such as one channel of some pixels: vectors can shuffle those into
+// place.
+template <int kBytes, int kApart>
+MMOPS_VECTORIZED void gather_near(char* __restrict target, const char* __restrict staged, ByteRange range) {
+  for (int64_t i = range.begin / kBytes; i < range.end / kBytes; ++i)
+    std::memcpy(target + i * kBytes, staged + i * kApart * kBytes, kBytes);
+}
+
 // See Note [Tiles]. Staging keeps runs that lie a power of two apart from evicting one another.
 template <int kBytes>
 void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
@@ -96,7 +105,8 @@ void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
   for (const Offset& at : tabulate(plan.positions, plan.position_count)) positions.push_back(at.staged);
 
   const bool evenly_spaced = plan.positions.rank() == 1;
-  const auto by_spacing = [spacing = plan.positions[1].staged](int64_t i) { return i * spacing; };
+  const int64_t spacing = evenly_spaced ? plan.positions[1].staged : 0;
+  const auto by_spacing = [spacing](int64_t i) { return i * spacing; };
   const auto by_table = [table = positions.data()](int64_t i) { return table[i]; };
 
   const auto copy_tile = [&](const Tile& tile, char* staged) {
@@ -111,7 +121,11 @@ void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
       if (plan.target.bytes_in(tile, at) <= 0) continue;
       char* target = copy.target(origin.tensor + at.tensor) + origin.target + at.target;
       const ByteRange range = plan.written(tile, at, target);
-      if (evenly_spaced)
+      if (spacing == 2 * kBytes)
+        gather_near<kBytes, 2>(target, staged + at.staged, range);
+      else if (spacing == 3 * kBytes)
+        gather_near<kBytes, 3>(target, staged + at.staged, range);
+      else if (evenly_spaced)
         gather<kBytes>(target, staged + at.staged, range, by_spacing);
       else
         gather<kBytes>(target, staged + at.staged, range, by_table);

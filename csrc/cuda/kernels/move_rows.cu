@@ -12,24 +12,35 @@ constexpr int64_t kSmallBytes = 32 << 20;
 
 // A carrier moves word `i` of a row in two steps, so that a thread's loads all start before its first store.
 
-// Rows that are contiguous and aligned to kBytes, or else strided with runs that are. Streaming accesses
-// leave the indices in cache: on an H100 they take `dispatch` from 88% of copy speed to 92%.
+// Rows that are contiguous and aligned to kBytes, or else strided with runs that are.
 template <int kBytes, bool kContiguous, int kWordsPerThread_ = kBytes == kWordBytes ? 4 : 8>
 struct Aligned {
   using Value = Word<kBytes>;
   using Loaded = Value;
   static constexpr int kWordsPerThread = kWordsPerThread_;
+  // On an H100 streaming accesses take `dispatch` from 88% of copy speed to 92%. Rows of narrower words lose
+  // 3 points by them, since neighbours share cache sectors.
+  static constexpr bool kStreams = kBytes == kWordBytes;
 
   int64_t row_bytes;
 
   int64_t words() const { return row_bytes / kBytes; }
 
   __device__ static Value* address(Row row, int64_t i) {
-    return reinterpret_cast<Value*>(row.data + (kContiguous ? i * kBytes : row.axes->walk(i * kBytes)));
+    char* address = row.data + (kContiguous ? i * kBytes : row.axes->walk(i * kBytes));
+    __builtin_assume(__isGlobal(address));
+    return reinterpret_cast<Value*>(address);
   }
-  __device__ Loaded fetch(const Move& move, int64_t i) const { return __ldcs(address(move.from, i)); }
+  __device__ Loaded fetch(const Move& move, int64_t i) const {
+    return kStreams ? __ldcs(address(move.from, i)) : *address(move.from, i);
+  }
   __device__ Value value(const Move&, Loaded loaded) const { return loaded; }
-  __device__ void put(Row row, int64_t i, Value word) const { __stcs(address(row, i), word); }
+  __device__ void put(Row row, int64_t i, Value word) const {
+    if constexpr (kStreams)
+      __stcs(address(row, i), word);
+    else
+      *address(row, i) = word;
+  }
 };
 
 // Contiguous rows at any alignment. Words are those of the destination; each is shifted together from two

@@ -10,18 +10,21 @@
 namespace mmops::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+// Phases wait for their slowest warp. On an H100, two warps a block gain 3 points of copy speed over four.
+constexpr int kThreads = 64;
 // The shortest power of two for which a float32 partial result is under 2% of its 16-bit rows.
 constexpr int kChunk = 128;
 constexpr int kMostTaskEntries = 2 * kChunk;
 constexpr int kLookupsInFlight = 4;
-constexpr int kMostPrefetchedBytes = 48 << 10;  // by a block: more would be evicted before its turn
-constexpr int kMostTermBytes = 16 << 10;        // of a block's shared memory
+constexpr int kLineBytes = 128;
+constexpr int kMostTermBytes = 8 << 10;  // of a block's shared memory
 
-// What a thread has in flight: kPacks accesses of kPackSize elements, from each of kRows rows.
-template <int kPackSize_, int kPacks_, int kRows_, int kBlocksPerSm_>
+// What a thread has in flight: kPacks accesses of kPackSize elements, from each of kRows rows. Its
+// registers are capped at what those need: spills cost far more than occupancy gains.
+template <int kPackSize_, int kPacks_, int kRows_, int kRegisters>
 struct Shape {
-  static constexpr int kPackSize = kPackSize_, kPacks = kPacks_, kRows = kRows_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kPackSize = kPackSize_, kPacks = kPacks_, kRows = kRows_,
+                       kBlocksPerSm = (64 << 10) / kRegisters / kThreads;
 };
 
 struct Task {
@@ -41,7 +44,10 @@ struct Tiling {
   Divisor lanes, parts;
   int tasks, chunk_tasks;
   int capacity;  // the entries that shared memory holds
-  int part_bytes, prefetched_rows;
+  int part_bytes;
+  // With about one row to a task, a thread has too few loads to keep DRAM busy, and prefetching gains 6
+  // points of copy speed on an H100. With more rows it loses 3 to 12.
+  bool prefetches;
   int64_t chunk_tiles, tiles;
   Divisor chunk_tile_spacing;
 
@@ -60,7 +66,7 @@ struct Tiling {
     const int64_t task_entries = lesser<int64_t>(segmentation.longest(), kMostTaskEntries);
     capacity = greater<int>(lesser<int64_t>(tasks * task_entries, kMostTermBytes / term_bytes), 1);
     part_bytes = lanes.value() * lane_bytes;
-    prefetched_rows = kMostPrefetchedBytes / part_bytes;
+    prefetches = part_bytes >= kLineBytes && segmentation.entries <= segmentation.segments;
 
     chunk_tiles = ceil_div(chunks, chunk_tasks);
     tiles = chunk_tiles + ceil_div(segmentation.segments, tasks);
@@ -127,15 +133,14 @@ struct Block {
             int(piece.span.size())};
   }
 
-  // Starts this block's part of a row on its way to L2. That takes no registers, so all the rows of a block
-  // can be in flight at once, and its threads then wait for L2 rather than for DRAM.
+  // Starts this block's part of a row on its way to L2, which takes no registers.
   __device__ void prefetch(const char* row) const {
     if constexpr (Shape::kPackSize > 1) {
       const int64_t first = int64_t(tile.part) * tiling.part_bytes;
       const int bytes = lesser<int64_t>(tiling.part_bytes, partials.columns.size() * sizeof(T) - first);
       const char* address = row + partials.columns.begin * sizeof(T) + first;
       MMOPS_KEEP_LOOP
-      for (int byte = 0; byte < bytes; byte += 128) prefetch_to_l2(address + byte);
+      for (int byte = 0; byte < bytes; byte += kLineBytes) prefetch_to_l2(address + byte);
     }
   }
 
@@ -167,7 +172,7 @@ struct Block {
       const bool is_live = !is_padding && faults.check(Segmentation::kRowFault, row, job.rows.count);
       char* const address = is_live ? job.rows[row].data : nullptr;
       rows[begin + i].address = address;
-      if (is_live && begin + i < tiling.prefetched_rows) prefetch(address);
+      if (is_live && tiling.prefetches && !tile.of_chunks) prefetch(address);
       if constexpr (Reducer::kComparesRows)
         extras[begin + i] = is_live ? job.rivals[row].data : nullptr;
       else if (job.weights)
@@ -212,7 +217,7 @@ struct Block {
         const char* row = entry + r < end ? rows[entry + r].address : nullptr;
         is_live[r] = row != nullptr;
         for_each_pack([&](int p) {
-          if (is_live[r]) values[r][p] = Elements::load_from(row + offsets[p]);
+          if (is_live[r]) values[r][p] = Elements::stream_from(row + offsets[p]);
           if constexpr (Reducer::kComparesRows)
             if (is_live[r]) rivals[r][p] = Elements::load_from(extras[entry + r] + offset(job.rivals, p));
         });
@@ -246,7 +251,7 @@ struct Block {
         const Elements base =
             tasks[task].base ? Elements::load_from(tasks[task].base + offset(job.base, p)) : Elements{};
         const auto finished = [&](int i) { return reducer.finish(sums[p][i], base[i], end - begin); };
-        Elements::of(finished).store_to(tasks[task].out + offset(job.out, p));
+        Elements::of(finished).stream_to(tasks[task].out + offset(job.out, p));
       }
     });
   }
@@ -298,7 +303,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
 // These are the first slab's.
 template <class T, class Segmentation>
 Partials<Accumulator<T>> first_slab(const Segmentation& segmentation, const Reduction& job, void* scratch) {
-  constexpr int64_t kLineColumns = 128 / sizeof(T);
+  constexpr int64_t kLineColumns = kLineBytes / sizeof(T);
   const Chunks chunks = Chunks::of(segmentation, kChunk);
   const int64_t fit = job.scratch_budget() / greater<int64_t>(chunks.count * sizeof(Accumulator<T>), 1);
   const int64_t slab = chunks.count == 0 ? INT64_MAX : greater<int64_t>(fit / kLineColumns, 1) * kLineColumns;
@@ -324,13 +329,17 @@ cudaError_t reduce_slab(const Segmentation& segmentation, const Reduction& job, 
   };
 
   if constexpr (kIsTuned<T> && Segmentation::kIsTuned) {
-    constexpr int kPackSize = kWordBytes / sizeof(T), kRows = Reducer::kComparesRows ? 2 : 4;
+    constexpr int kPackSize = kWordBytes / sizeof(T);
+    using Packed = Shape<kPackSize, 1, Reducer::kComparesRows ? 2 : 6, 64>;
+    using Scattered = Shape<1, 4, Reducer::kComparesRows ? 2 : 4, 80>;
     if (const Access access = job.access(); access.contiguous && access.width() == kWordBytes) {
-      return with(Shape<kPackSize, 1, Reducer::kComparesRows ? 2 : 6, 8>{});
+      if constexpr (std::is_same_v<Segmentation, Choices>)
+        if (segmentation.per_token <= 2) return with(Shape<kPackSize, 1, 2, 56>{});
+      return with(Packed{});
     }
-    if (partials.columns.size() > 1) return with(Shape<1, 4, kRows, 6>{});
+    if (partials.columns.size() > 1) return with(Scattered{});
   }
-  return with(Shape<1, 1, 4, 8>{});
+  return with(Shape<1, 1, 4, 64>{});
 }
 
 template <class Reducer, class Segmentation>
