@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_mmops
 from benchmarks.case import Case, Setting, Work
-from benchmarks.timing import call_time, copy_time, device_time
+from benchmarks.timing import call_time, call_times, copy_time, device_time
 
 # How much slower than a peer a case may be.
 NOISE = {"cuda": 1.03, "cpu": 1.10}
@@ -65,14 +65,13 @@ def measure(case: Case, setting: Setting, inductor: bool) -> dict[str, Any]:
     inductor = inductor and case.compiles
     check(work)
     ours = bind(work.ours, work, work.args)
-    peers = {
-        name: call_time(bind(f, work, work.args), device) for name, f in (work.eager | work.others).items()
-    }
+    calls = {name: bind(peer, work, work.args) for name, peer in (work.eager | work.others).items()}
+    peers = call_times(calls | {"ours": ours}, device)
     result = {
         "name": case.name,
         "megabytes": work.traffic / 1e6,
         "copy_us": copy_time(work.traffic, device),
-        "call_us": call_time(ours, device),
+        "call_us": peers.pop("ours"),
         "device_us": device_time(ours) if device == "cuda" else None,
         "eager_us": min(peers[name] for name in work.eager),
         "inductor_us": call_time(compiled(work), device) if inductor else None,

@@ -22,11 +22,20 @@ def _seconds(call: Callable[[], Any], calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
+def call_times(calls: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
+    """Back-to-back calls, with the host's cost. The batches take turns, so that a drift touches all alike."""
+    counts = {}
+    for name, call in calls.items():
+        _seconds(call, 2, device)
+        counts[name] = max(int(BATCH_SECONDS[device] / _seconds(call, 2, device)), 2)
+    rounds = [
+        {name: _seconds(call, counts[name], device) for name, call in calls.items()} for _ in range(BATCHES)
+    ]
+    return {name: 1e6 * statistics.median(seconds[name] for seconds in rounds) for name in calls}
+
+
 def call_time(call: Callable[[], Any], device: str) -> float:
-    """Back-to-back calls, with the host's cost."""
-    _seconds(call, 2, device)
-    calls = max(int(BATCH_SECONDS[device] / _seconds(call, 2, device)), 2)
-    return 1e6 * statistics.median(_seconds(call, calls, device) for _ in range(BATCHES))
+    return call_times({"": call}, device)[""]
 
 
 def device_time(call: Callable[[], Any], calls: int = CALLS_PER_GRAPH) -> float:

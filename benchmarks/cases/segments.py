@@ -35,15 +35,15 @@ def segment_sum(
         plan = mm.route_plan(keys, segments)
         return mm.segment_reduce(x, plan.offsets, plan.source)
 
-    # embedding_bag needs its plan ready, and on the CPU it is reported without a bar.
-    bag_sets_bar = mode != "planned" and setting.device == "cuda"
-    eager = bag if mode == "fwd+bwd" and bag_sets_bar else atomic | bag if bag_sets_bar else atomic
+    # embedding_bag needs its plan ready. On the CPU its forward alone is reported without a bar.
+    forward = atomic | bag if setting.device == "cuda" else atomic
+    eager = {"": forward, "planned": atomic, "fwd+bwd": bag}[mode]
     return Work(
         (x,),
         planned if mode == "planned" else lambda x: mm.segment_reduce(x, offsets, source),
         eager,
         (1 + (mode == "fwd+bwd")) * (size_of(x, source) + segments * size_of(x[0])),
-        others={} if bag_sets_bar or mode == "planned" else bag,
+        others={name: peer for name, peer in (atomic | bag).items() if name not in eager},
         expected=lambda x: index_add(x.double(), keys, segments),
         backward=mode == "fwd+bwd",
         tolerance=0.005,

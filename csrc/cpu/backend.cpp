@@ -1,13 +1,9 @@
 #include "ops/backend.h"
 
-#include <ATen/Parallel.h>
-
 #include "cpu/engines.h"
 
 namespace mmops::cpu {
 namespace {
-
-constexpr int64_t kStepGrain = 4096;
 
 class CpuBackend final : public Backend {
  public:
@@ -24,15 +20,7 @@ class CpuBackend final : public Backend {
     cpu::reduce_rows(segmentation, reduction, faults_);
   }
 
-  void for_each(const Step& step, int64_t count) override {
-    std::visit(
-        [&](const auto& body) {
-          at::parallel_for(0, count, kStepGrain, [&](int64_t first, int64_t last) {
-            for (int64_t i = first; i < last; ++i) body(i, faults_);
-          });
-        },
-        step);
-  }
+  void for_each(const Step& step, int64_t count) override { cpu::for_each(step, count, faults_); }
 
  private:
   Faults faults_;

@@ -11,6 +11,7 @@ void move_rows(const Route& route, const Cargo& cargo, const Faults& faults);
 void sort_pass(const SortPass& pass, const Faults& faults);
 void reduce_rows(const Segmentation& segmentation, const Reduction& reduction, const Faults& faults);
 void scatter_add(const ScatterAdd& job, const Faults& faults);
+void for_each(const Step& step, int64_t count, const Faults& faults);
 void dot_rows(const RowDots& dots, const Faults& faults);
 void copy_strided(const StridedCopy& copy);
 void interleave(const Interleave& job);

@@ -7,16 +7,37 @@ namespace {
 // Longer rows are shared among threads.
 constexpr int64_t kPieceBytes = 1 << 20;
 
+// Moves are resolved a batch at a time, so that their lookups overlap and do not wait for the stores.
+constexpr int kBatch = 32;
+
+void carry(const Move& move, int64_t begin, int64_t end, bool is_contiguous) {
+  if (is_contiguous && move.from && move.to)
+    copy_bytes(move.to.data + begin, move.from.data + begin, end - begin);
+  else if (move.to)
+    copy_row(move.from, move.to, begin, end);
+  if (move.clear) copy_row({}, move.clear, begin, end);
+}
+
 template <class Route>
 void copy(const Route& route, int64_t row_bytes, const Faults& faults) {
-  const int64_t pieces = std::max<int64_t>(ceil_div(row_bytes, kPieceBytes), 1);
-  at::parallel_for(0, route.moves() * pieces, grain_of(row_bytes), [&](int64_t first, int64_t last) {
-    for (int64_t i = first; i < last; ++i) {
-      const Move move = route(pieces == 1 ? i : i / pieces, faults);
-      const int64_t begin = pieces == 1 ? 0 : i % pieces * kPieceBytes;
-      const int64_t end = std::min(begin + kPieceBytes, row_bytes);
-      if (move.to) copy_row(move.from, move.to, begin, end);
-      if (move.clear) copy_row({}, move.clear, begin, end);
+  const bool is_contiguous = route.access().contiguous;
+  if (const int64_t pieces = ceil_div(row_bytes, kPieceBytes); pieces > 1)
+    return at::parallel_for(0, route.moves() * pieces, 1, [&](int64_t first, int64_t last) {
+      for (int64_t i = first; i < last; ++i) {
+        const int64_t begin = i % pieces * kPieceBytes;
+        carry(route(i / pieces, faults), begin, std::min(begin + kPieceBytes, row_bytes), is_contiguous);
+      }
+    });
+  at::parallel_for(0, route.moves(), grain_of(row_bytes), [&](int64_t first, int64_t last) {
+    Move moves[kBatch];
+    for (; first < last; first += kBatch) {
+      const int count = std::min<int64_t>(last - first, kBatch);
+      for (int i = 0; i < count; ++i) {
+        moves[i] = route(first + i, faults);
+        __builtin_prefetch(moves[i].from.data);
+      }
+      if (row_bytes > 0)
+        for (int i = 0; i < count; ++i) carry(moves[i], 0, row_bytes, is_contiguous);
     }
   });
 }

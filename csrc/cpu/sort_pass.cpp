@@ -13,27 +13,49 @@ namespace {
 
 constexpr int64_t kLeastTile = 8192;
 
-// Calls `f(pass, tile, entry)` for each entry, in order within a tile. Each thread copies the pass, to
-// keep its fields in registers across the stores.
-template <class F>
-void for_each_entry(const SortPass& shared_pass, int64_t tiles, const Faults& faults, F f) {
-  at::parallel_for(0, tiles, 1, [&](int64_t first_tile, int64_t last_tile) {
-    const SortPass pass = shared_pass;
-    for (int64_t tile = first_tile; tile < last_tile; ++tile) {
-      const int64_t begin = pass.labels.count * tile / tiles, end = pass.labels.count * (tile + 1) / tiles;
-      if (pass.input) {
-        for (int64_t i = begin; i < end; ++i) f(pass, tile, pass.input[i]);
-        continue;
-      }
-      pass.labels.visit([&](auto type) {
-        for (int64_t i = begin; i < end; ++i) {
-          const int64_t label = pass.labels.decode(pass.labels.load<typename decltype(type)::type>(i));
-          pass.check_label(label, faults);
-          f(pass, tile, pass.format.pack(pass.key_of(label), i));
-        }
-      });
+constexpr int kBatch = 512;
+
+// The entries from `first` on: those of the pass before, or else the labels, packed into `buffer`.
+const uint64_t* read_entries(const SortPass& pass, int64_t first, int count, uint64_t* __restrict buffer,
+                             const Faults& faults) {
+  if (pass.input) return pass.input + first;
+  pass.labels.visit([&](auto type) {
+    using Bits = typename decltype(type)::type;
+    for (int i = 0; i < count; ++i) {
+      const int64_t label = pass.labels.decode(pass.labels.load<Bits>(first + i));
+      pass.check_label(label, faults);
+      buffer[i] = pass.format.pack(pass.key_of(label), first + i);
     }
   });
+  return buffer;
+}
+
+// Calls `f(tile, entries, count)` for batches of entries, in order within a tile.
+template <class F>
+void for_each_batch(const SortPass& pass, int64_t tiles, const Faults& faults, F f) {
+  at::parallel_for(0, tiles, 1, [&](int64_t first_tile, int64_t last_tile) {
+    uint64_t buffer[kBatch];
+    for (int64_t tile = first_tile; tile < last_tile; ++tile) {
+      const int64_t end = pass.labels.count * (tile + 1) / tiles;
+      for (int64_t first = pass.labels.count * tile / tiles; first < end; first += kBatch) {
+        const int count = std::min<int64_t>(end - first, kBatch);
+        f(tile, read_entries(pass, first, count, buffer, faults), count);
+      }
+    }
+  });
+}
+
+// These take the pass by value, so that its fields stay in registers across the stores.
+
+void count_digits(const SortPass pass, const uint64_t* entries, int count, int32_t* counts) {
+  for (int i = 0; i < count; ++i) ++counts[pass.digit(entries[i])];
+}
+
+void place(const SortPass pass, const uint64_t* entries, int count, int32_t* next) {
+  int32_t ranks[kBatch];
+  for (int i = 0; i < count; ++i) ranks[i] = next[pass.digit(entries[i])]++;
+  for (int i = 0; i < count; ++i) pass.write_slot(entries[i], ranks[i]);
+  for (int i = 0; i < count; ++i) pass.write_sorted(entries[i], ranks[i]);
 }
 
 }  // namespace
@@ -41,8 +63,8 @@ void for_each_entry(const SortPass& shared_pass, int64_t tiles, const Faults& fa
 void sort_pass(const SortPass& pass, const Faults& faults) {
   const int64_t tiles = std::clamp<int64_t>(pass.labels.count / kLeastTile, 1, at::get_num_threads());
   std::vector<std::array<int32_t, kMaxBins>> next(tiles);
-  for_each_entry(pass, tiles, faults, [&](const SortPass& pass, int64_t tile, uint64_t entry) {
-    ++next[tile][pass.digit(entry)];
+  for_each_batch(pass, tiles, faults, [&](int64_t tile, const uint64_t* entries, int count) {
+    count_digits(pass, entries, count, next[tile].data());
   });
 
   int32_t rank = 0;
@@ -51,10 +73,8 @@ void sort_pass(const SortPass& pass, const Faults& faults) {
     for (auto& counts : next) rank += std::exchange(counts[bin], rank);
   }
 
-  for_each_entry(pass, tiles, faults, [&](const SortPass& pass, int64_t tile, uint64_t entry) {
-    const int32_t rank = next[tile][pass.digit(entry)]++;
-    pass.write_slot(entry, rank);
-    pass.write_sorted(entry, rank);
+  for_each_batch(pass, tiles, faults, [&](int64_t tile, const uint64_t* entries, int count) {
+    place(pass, entries, count, next[tile].data());
   });
 }
 

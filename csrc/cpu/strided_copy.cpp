@@ -34,8 +34,8 @@ void copy_row_range(const StridedCopy& copy, int64_t begin, int64_t end, int64_t
     rest /= axis.extent;
   }
   for (int64_t row = begin; row < end; ++row) {
-    std::memcpy(copy.target(at.tensor) + at.target, copy.source(at.tensor) + at.source,
-                kBytes ? kBytes : bytes);
+    copy_bytes(copy.target(at.tensor) + at.target, copy.source(at.tensor) + at.source,
+               kBytes ? kBytes : bytes);
     for (Wheel& wheel : wheels) {
       if (--wheel.left > 0) {
         at.advance(wheel.step);
@@ -96,6 +96,28 @@ MMOPS_VECTORIZED void gather_near(char* __restrict target, const char* __restric
     std::memcpy(target + i * kBytes, staged + i * kApart * kBytes, kBytes);
 }
 
+// And for the reverse: kRuns runs that lie `pitch` apart take turns.
+template <int kBytes, int kRuns>
+MMOPS_VECTORIZED void zip(char* __restrict target, const char* __restrict staged, int64_t pitch,
+                          ByteRange range) {
+  const auto position = [=](int64_t i) { return i % kRuns * pitch + i / kRuns * kBytes; };
+  const int64_t first = ceil_div(range.begin, kRuns * kBytes), last = range.end / (kRuns * kBytes);
+  if (first >= last) return gather<kBytes>(target, staged, range, position);
+  gather<kBytes>(target, staged, {range.begin, int(first * kRuns * kBytes)}, position);
+  for (int64_t turn = first; turn < last; ++turn)
+    for (int run = 0; run < kRuns; ++run)
+      std::memcpy(target + (turn * kRuns + run) * kBytes, staged + run * pitch + turn * kBytes, kBytes);
+  gather<kBytes>(target, staged, {int(last * kRuns * kBytes), range.end}, position);
+}
+
+// Whether `positions` are those that `zip` reads.
+bool zips(const std::vector<uint32_t>& positions, size_t runs, int bytes) {
+  if (positions.size() <= runs) return false;
+  for (size_t i = 0; i < positions.size(); ++i)
+    if (positions[i] != i % runs * positions[1] + i / runs * bytes) return false;
+  return true;
+}
+
 // See Note [Tiles]. Staging keeps runs that lie a power of two apart from evicting one another.
 template <int kBytes>
 void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
@@ -107,6 +129,7 @@ void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
   const bool evenly_spaced = plan.positions.rank() == 1;
   const int64_t spacing = evenly_spaced ? plan.positions[1].staged : 0;
   const auto by_spacing = [spacing](int64_t i) { return i * spacing; };
+  const int zipped = zips(positions, 2, kBytes) ? 2 : zips(positions, 3, kBytes) ? 3 : 0;
   const auto by_table = [table = positions.data()](int64_t i) { return table[i]; };
 
   const auto copy_tile = [&](const Tile& tile, char* staged) {
@@ -127,6 +150,10 @@ void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
         gather_near<kBytes, 3>(target, staged + at.staged, range);
       else if (evenly_spaced)
         gather<kBytes>(target, staged + at.staged, range, by_spacing);
+      else if (zipped == 2)
+        zip<kBytes, 2>(target, staged + at.staged, positions[1], range);
+      else if (zipped == 3)
+        zip<kBytes, 3>(target, staged + at.staged, positions[1], range);
       else
         gather<kBytes>(target, staged + at.staged, range, by_table);
     }
