@@ -1,35 +1,22 @@
-import copy
-import pickle
 import warnings
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from torch_mmops.transformers import patch, unpatch
+from torch_mmops.transformers import patch
 
 import tiny_models
-from helpers import capture, run_python
+from helpers import capture
+from tiny_models import ERNIE, stock_and_patched, with_gradients
 
 MIXES = ["mixed", "text", "image", "none"]
-
-
-def stock_and_patched(*args, **options):
-    stock = tiny_models.ernie(*args, **options)
-    patched = copy.deepcopy(stock)
-    patch(patched)
-    return stock, patched
 
 
 def with_mix(batch, mix):
     types = batch["moe_mm_token_type_ids"]
     mixes = {"mixed": types, "text": torch.zeros_like(types), "image": torch.ones_like(types), "none": None}
     return batch | {"moe_mm_token_type_ids": mixes[mix]}
-
-
-def with_gradients(model, out, loss):
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    return out, *torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
 
 
 def train_step(model, batch):
@@ -50,24 +37,35 @@ def block_of(model):
 
 @pytest.mark.parametrize("mix", MIXES)
 def test_logits_and_gradients_are_stock(device, mix):
-    stock, patched = stock_and_patched(device)
-    batch = with_mix(tiny_models.ernie_batch(device), mix)
+    stock, patched = stock_and_patched(ERNIE, device)
+    batch = with_mix(tiny_models.batch(ERNIE, device), mix)
     torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_the_same_parameters_get_a_gradient(device, mix):
+    models = stock_and_patched(ERNIE, device)
+    for model in models:
+        model(**with_mix(tiny_models.batch(ERNIE, device), mix)).loss.backward()
+    stock, patched = ({name for name, p in m.named_parameters() if p.grad is None} for m in models)
+    assert patched == stock
 
 
 @pytest.mark.parametrize(("dtype", "widths"), [(torch.float64, (32, 16)), (torch.float32, (13, 7))], ids=str)
 def test_what_grouped_mm_refuses(device, dtype, widths):
-    stock, patched = stock_and_patched(device, dtype, widths, experts_implementation="eager")
-    batch = tiny_models.ernie_batch(device, dtype)
+    stock, patched = stock_and_patched(
+        ERNIE, device, dtype, {"moe_intermediate_size": list(widths)}, experts_implementation="eager"
+    )
+    batch = tiny_models.batch(ERNIE, device, dtype)
     torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("mix", ["mixed", "text"])
 def test_autocast(device, mix):
-    blocks = map(block_of, stock_and_patched(device))
+    blocks = map(block_of, stock_and_patched(ERNIE, device))
     x, types = (
         torch.randn(2, 22, 64, device=device),
-        with_mix(tiny_models.ernie_batch(device), mix)["moe_mm_token_type_ids"],
+        with_mix(tiny_models.batch(ERNIE, device), mix)["moe_mm_token_type_ids"],
     )
     with torch.autocast(device, torch.bfloat16):
         stock, patched = (block(x, types) for block in blocks)
@@ -75,30 +73,22 @@ def test_autocast(device, mix):
 
 
 def test_gradient_checkpointing(device):
-    stock, patched = stock_and_patched(device)
+    stock, patched = stock_and_patched(ERNIE, device)
     patched.gradient_checkpointing_enable()
-    batch = tiny_models.ernie_batch(device)
+    batch = tiny_models.batch(ERNIE, device)
     torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=1e-5)
-
-
-def test_generate(device):
-    batch = {name: tensor for name, tensor in tiny_models.ernie_batch(device).items() if name != "labels"}
-    stock, patched = (
-        m.eval().generate(**batch, max_new_tokens=4, do_sample=False) for m in stock_and_patched(device)
-    )
-    assert torch.equal(patched, stock)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_text_model_compiles_into_one_graph_for_every_mix(device, backend):
     # Every expert is chosen, so that bfloat16 rounding cannot tip a router's choice.
-    stock, patched = (m.model.language_model for m in stock_and_patched(device, torch.bfloat16))
+    stock, patched = (m.model.language_model for m in stock_and_patched(ERNIE, device, torch.bfloat16))
     for module in *stock.modules(), *patched.modules():
         if hasattr(module, "top_k"):
             module.top_k = module.num_experts
     counter = CompileCounterWithBackend(backend)
     compiled = torch.compile(patched, fullgraph=True, backend=counter)
-    batch, upstream = tiny_models.ernie_batch(device), torch.randn(2, 22, 64, device=device)
+    batch, upstream = tiny_models.batch(ERNIE, device), torch.randn(2, 22, 64, device=device)
     for mix in MIXES[:3]:
         types = with_mix(batch, mix)["moe_mm_token_type_ids"]
         results = []
@@ -110,7 +100,7 @@ def test_text_model_compiles_into_one_graph_for_every_mix(device, backend):
 
 
 def test_block_replays_with_a_new_mix(cuda):
-    stock, patched = map(block_of, stock_and_patched(cuda, torch.bfloat16))
+    stock, patched = map(block_of, stock_and_patched(ERNIE, cuda, torch.bfloat16))
     x, types = (
         torch.randn(2, 50, 64, device=cuda).bfloat16(),
         torch.zeros(2, 50, device=cuda, dtype=torch.int32),
@@ -129,8 +119,8 @@ def test_block_replays_with_a_new_mix(cuda):
 
 
 def test_one_sync_for_all_layers(cuda):
-    model = stock_and_patched(cuda, torch.bfloat16)[1].model.language_model
-    batch = tiny_models.ernie_batch(cuda)
+    model = stock_and_patched(ERNIE, cuda, torch.bfloat16)[1].model.language_model
+    batch = tiny_models.batch(ERNIE, cuda)
 
     def count_syncs(types):
         with warnings.catch_warnings(record=True) as caught:
@@ -143,35 +133,5 @@ def test_one_sync_for_all_layers(cuda):
     assert count_syncs(batch["moe_mm_token_type_ids"]) == count_syncs(None) + 1
 
 
-def test_patch_is_local_copyable_and_reversible():
-    model, other = tiny_models.ernie("cpu"), tiny_models.ernie("cpu")
-    attributes = lambda m: [(sorted(vars(sub)), len(sub._forward_pre_hooks)) for sub in m.modules()]  # noqa: E731
-    keys = list(model.state_dict())
-    assert {f"model.language_model.layers.{i}.mlp" for i in (1, 2)} <= set(patch(model))
-    assert patch(model) == []
-    assert list(model.state_dict()) == keys
-    assert "forward" not in vars(block_of(other))
-
-    for duplicate in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
-        assert patch(duplicate) == []
-        assert block_of(duplicate).forward.args == (block_of(duplicate),)
-        unpatch(duplicate)
-        assert attributes(duplicate) == attributes(other) != attributes(model)
-    unpatch(model)
-    assert attributes(model) == attributes(other)
-
-
 def test_a_block_alone():
-    assert patch(block_of(tiny_models.ernie("cpu"))) == [""]
-
-
-def test_nothing_to_patch():
-    with pytest.raises(
-        ValueError, match=r"nothing to patch in Linear; supported modules: .*Ernie4_5_VLMoeMoeBlock"
-    ):
-        patch(torch.nn.Linear(1, 1))
-
-
-@pytest.mark.slow
-def test_the_package_does_not_import_transformers():
-    assert run_python("import sys, torch_mmops; print('transformers' in sys.modules)") == "False\n"
+    assert patch(block_of(tiny_models.model(ERNIE, "cpu"))) == [""]

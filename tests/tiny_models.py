@@ -1,65 +1,130 @@
 """Small vision-language models with random weights, and batches for them. Nothing is downloaded."""
 
+import copy
+
 import torch
 import transformers
 
-PAD, IMAGE, VIDEO, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END = 0, *range(90, 96)
+from torch_mmops.transformers import patch
+
+PAD, IMAGE, VIDEO, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END = 0, *range(89, 95)
 PATCH = 2
+TEXT = {
+    "vocab_size": 96,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": PAD,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.1,
+}
 
 
-def ernie(device, dtype=torch.float32, widths=(32, 16), **options):
-    torch.manual_seed(0)
-    text = {
-        "vocab_size": 96,
-        "hidden_size": 64,
-        "intermediate_size": 32,
-        "moe_intermediate_size": list(widths),
-        "moe_num_experts": 8,
-        "moe_k": 2,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "pad_token_id": PAD,
-        "initializer_range": 0.1,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]},
+def on_grids(text=None, vision=None, **options):
+    """A model that takes images and videos of any size, as a list of patches and their grids."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
+    tower = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": PATCH}
+    return {
+        "text_config": TEXT | {"rope_parameters": rope} | (text or {}),
+        "vision_config": tower | (vision or {}),
+        "video_token_id": VIDEO,
+        **options,
     }
-    config = transformers.Ernie4_5_VLMoeConfig(
-        text_config=text,
-        vision_config={
-            "depth": 1,
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_heads": 2,
-            "patch_size": PATCH,
-        },
-        image_token_id=IMAGE,
-        image_start_token_id=IMAGE_START,
-        image_end_token_id=IMAGE_END,
-        video_token_id=VIDEO,
-        video_start_token_id=VIDEO_START,
-        video_end_token_id=VIDEO_END,
-    )
-    return transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype, **options).to(device)
 
 
-def ernie_batch(device, dtype=torch.float32):
-    """Two rows: one with an image, and a longer one with an image and a video."""
+def on_tiles(language, **options):
+    """A model that takes images of 4 x 4 patches."""
+    tower = {"num_hidden_layers": 2, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    return {
+        "text_config": TEXT | {"model_type": language},
+        "vision_config": tower | {"patch_size": PATCH, "image_size": 4 * PATCH},
+        **options,
+    }
+
+
+DEEPSTACK = {"out_hidden_size": 64, "num_position_embeddings": 9, "deepstack_visual_indexes": [0, 1]}
+ERNIE = "ernie4_5_vl_moe"
+GRIDDED = {
+    ERNIE: on_grids({"moe_intermediate_size": [32, 16], "moe_num_experts": 8, "moe_k": 2}),
+    "qwen2_vl": on_grids(vision={"embed_dim": 16, "hidden_size": 64}),
+    "qwen2_5_vl": on_grids(vision={"out_hidden_size": 64, "window_size": 8, "fullatt_block_indexes": [1]}),
+    "qwen3_vl": on_grids(vision=DEEPSTACK),
+    "qwen3_vl_moe": on_grids(
+        {"moe_intermediate_size": 16, "num_experts": 8, "num_experts_per_tok": 2}, DEEPSTACK
+    ),
+}
+TILED = {
+    "llava": on_tiles("llama"),
+    "idefics3": on_tiles("llama", scale_factor=2, pad_token_id=PAD),
+    "smolvlm": on_tiles("llama", scale_factor=2, pad_token_id=PAD),
+    "internvl": on_tiles("qwen2"),
+    "gemma3": on_tiles("gemma3_text", mm_tokens_per_image=4),
+}
+NAMES = [*GRIDDED, *TILED]
+
+
+def model(name, device, dtype=torch.float32, text=None, **options):
+    torch.manual_seed(0)
+    settings = copy.deepcopy((GRIDDED | TILED)[name])
+    settings["text_config"] |= text or {}
+    config = transformers.AutoConfig.for_model(name, **settings)
+    config.image_token_id = IMAGE
+    built = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype, **options)
+    if name == "gemma3":  # it starts at zero, which would hide the image
+        torch.nn.init.normal_(built.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    return built.to(device)
+
+
+def stock_and_patched(*args, **options):
+    stock = model(*args, **options)
+    patched = copy.deepcopy(stock)
+    patch(patched)
+    return stock, patched
+
+
+def batch(name, device, dtype=torch.float32, *, images=True, video=True):
+    """Two rows with an image each, the first padded. The second also has a video, if the model takes one."""
     generator = torch.Generator().manual_seed(0)
-    words = lambda n: torch.randint(3, 90, (n,), generator=generator).tolist()  # noqa: E731
-    image, video = [IMAGE_START, *[IMAGE] * 6, IMAGE_END], [VIDEO_START, *[VIDEO] * 4, VIDEO_END]
+    words = lambda n: torch.randint(3, IMAGE, (n,), generator=generator).tolist()  # noqa: E731
+    pixels = lambda *shape: torch.randn(shape, generator=generator).to(dtype)  # noqa: E731
+    video = video and images and name in GRIDDED
+
+    per_image = 6 if name in GRIDDED else 16 if name == "llava" else 4
+    image = [IMAGE_START, *[IMAGE] * per_image, IMAGE_END] * images
+    clip = [VIDEO_START, *[VIDEO] * 4, VIDEO_END] if video else words(6)
     ids = torch.tensor(
-        [words(5) + image + words(4) + [PAD] * 5, words(2) + image + words(3) + video + words(3)]
+        [[PAD] * 5 + words(5) + image + words(4), words(2) + image + words(3) + clip + words(3)]
     )
-    is_any = lambda *tokens: torch.isin(ids, torch.tensor(tokens)).int()  # noqa: E731
-    batch = {
+    is_any = lambda tokens: torch.isin(ids, torch.tensor(tokens)).int()  # noqa: E731
+    inputs = {
         "input_ids": ids,
         "attention_mask": (ids != PAD).long(),
         "labels": torch.where((ids == PAD) | (ids >= IMAGE), -100, ids),
-        "mm_token_type_ids": is_any(IMAGE) + 2 * is_any(VIDEO),
-        "moe_mm_token_type_ids": is_any(*image) + 2 * is_any(*video),
-        "pixel_values": torch.randn(48, 3 * PATCH**2, generator=generator).to(dtype),
-        "image_grid_thw": torch.tensor([[1, 4, 6], [1, 6, 4]]),
-        "pixel_values_videos": torch.randn(32, 3 * PATCH**2, generator=generator).to(dtype),
-        "video_grid_thw": torch.tensor([[2, 4, 4]]),
     }
-    return {name: tensor.to(device) for name, tensor in batch.items()}
+    if name in GRIDDED:
+        inputs["mm_token_type_ids"] = is_any([IMAGE]) + 2 * is_any([VIDEO])
+        width, frames = (3 * PATCH**2, 2) if name == ERNIE else (6 * PATCH**2, 1)
+        if images:
+            inputs |= {
+                "pixel_values": pixels(48, width),
+                "image_grid_thw": torch.tensor([[1, 4, 6], [1, 6, 4]]),
+            }
+        if video:
+            inputs["pixel_values_videos"] = pixels(16 * frames, width)
+            inputs["video_grid_thw"] = torch.tensor([[frames, 4, 4]])
+    elif images:
+        inputs["pixel_values"] = pixels(2, *[1] * (name in ("idefics3", "smolvlm")), 3, 4 * PATCH, 4 * PATCH)
+    if name == ERNIE:
+        inputs["moe_mm_token_type_ids"] = is_any(image) + 2 * is_any([VIDEO_START, VIDEO, VIDEO_END])
+    if name == "gemma3":
+        inputs["token_type_ids"] = is_any([IMAGE])
+    return {key: tensor.to(device) for key, tensor in inputs.items()}
+
+
+def with_gradients(module, out, loss):
+    parameters = [p for p in module.parameters() if p.requires_grad]
+    return out, *torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)

@@ -1,13 +1,30 @@
-"""Runs the data movement of a transformers model on our ops: see `patch`."""
+"""Runs the data movement of a transformers model on our ops: see `patch`.
 
+Importing this also registers `experts_implementation="mmops"`.
+"""
+
+from collections.abc import Iterator
+
+import transformers
 from torch import nn
 
-from torch_mmops.transformers import ernie
-from torch_mmops.transformers.patching import Edits
+from torch_mmops.transformers.models import PATCHES
+from torch_mmops.transformers.patching import Edits, Patch
 
 __all__ = ["patch", "unpatch"]
 
-_PATCHES = ernie.PATCHES
+
+def _find(module: nn.Module) -> Iterator[tuple[str, nn.Module, Patch]]:
+    for name, sub in module.named_modules():
+        for cls in type(sub).__mro__:
+            if cls.__module__.startswith("transformers.models.") and (found := PATCHES.get(cls.__name__)):
+                if reason := found.missing_seam(cls, type(sub)):
+                    raise RuntimeError(
+                        f"cannot patch {cls.__name__} of transformers {transformers.__version__}: {reason}. "
+                        "Nothing was changed."
+                    )
+                yield name, sub, found
+                break
 
 
 def patch(module: nn.Module) -> list[str]:
@@ -18,19 +35,16 @@ def patch(module: nn.Module) -> list[str]:
 
     Raises:
         ValueError: if there is nothing in `module` that can be patched.
+        RuntimeError: if a class lacks what its patch relies on, as it may in an untested transformers release.
     """
-    found = [
-        (name, sub, _PATCHES[cls])
-        for name, sub in module.named_modules()
-        for cls in _PATCHES
-        if isinstance(sub, cls)
-    ]
+    found = list(_find(module))
     if not found:
-        supported = ", ".join(cls.__name__ for cls in _PATCHES)
-        raise ValueError(f"nothing to patch in {type(module).__name__}; supported modules: {supported}")
-    fresh = [(name, sub, apply) for name, sub, apply in found if Edits.of(sub) is None]
-    for _, sub, apply in fresh:
-        apply(Edits(sub))
+        raise ValueError(
+            f"nothing to patch in {type(module).__name__}; supported modules: {', '.join(PATCHES)}"
+        )
+    fresh = [(name, sub, change) for name, sub, change in found if Edits.of(sub) is None]
+    for _, sub, change in fresh:
+        Edits(sub, change)
     return [name for name, _, _ in fresh]
 
 

@@ -5,19 +5,14 @@ the device. Compiled or captured, no shape may depend on the mix: both banks see
 of the other side for padding.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers.models.ernie4_5_vl_moe.modeling_ernie4_5_vl_moe import (
-    Ernie4_5_VLMoeMoeBlock,
-    Ernie4_5_VLMoeTextModel,
-)
 
 import torch_mmops as mm
 from torch_mmops.transformers.experts import run_experts
-from torch_mmops.transformers.patching import Edits
+from torch_mmops.transformers.patching import Patch
 
 _TYPES, _TYPES_POSITION = "moe_mm_token_type_ids", 3  # in the text model's forward
 _SIDES = "_mmops_sides"
@@ -70,7 +65,8 @@ def _run_padded(block: Any, x: Tensor, base: Tensor | None, types: Tensor) -> tu
 
 
 def _run_split(block: Any, x: Tensor, base: Tensor | None, sides: Sides) -> tuple[Tensor, Tensor]:
-    if 0 in sides.sizes:
+    # Stock gives idle text experts a gradient of zero, and DDP and FSDP wait for it.
+    if sides.sizes[1] == 0 or (sides.sizes[0] == 0 and not torch.is_grad_enabled()):
         return _run_bank(block.vision_moe if sides.sizes[1] else block.text_moe, x, base)
     text, vision = mm.split_rows(x, sides.plan, sides.sizes)
     outs, logits = zip(_run_bank(block.text_moe, text), _run_bank(block.vision_moe, vision), strict=True)
@@ -99,7 +95,5 @@ def _block_forward(
     return out.view_as(hidden_states), logits
 
 
-PATCHES: dict[type[nn.Module], Callable[[Edits], None]] = {
-    Ernie4_5_VLMoeMoeBlock: lambda edits: edits.replace("forward", _block_forward),
-    Ernie4_5_VLMoeTextModel: lambda edits: edits.before_forward(_share_sides),
-}
+BLOCK = Patch({"forward": _block_forward})
+TEXT_MODEL = Patch(before_forward=_share_sides, forward_uses=(_TYPES,))

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.integrations.moe import _grouped_mm
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _grouped_mm
 
 import torch_mmops as mm
+from torch_mmops.transformers.patching import Patch
 
 
 def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -15,6 +16,21 @@ def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     if is_aligned and weights.dtype != torch.float64:
         return _grouped_mm(rows, weights, ends)
     return torch.ops.transformers.grouped_mm_fallback(rows.to(weights.dtype), weights, ends)
+
+
+def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, owners: Tensor | None) -> Tensor:
+    weights = getattr(experts, name)
+    out = _multiply(rows, weights if experts.is_transposed else weights.mT, ends)
+    return out if owners is None else out.add_(mm.gather_rows(getattr(experts, f"{name}_bias"), owners))
+
+
+def _activate(experts: Any, rows: Tensor, plan: mm.RoutePlan) -> Tensor:
+    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+    if all(name.endswith(("_proj", "_proj_bias")) for name, _ in experts.named_parameters()):
+        return activation(rows)
+    # The gradient of a learned activation sums over all rows, so it must meet no garbage from either side.
+    zero_rows, is_unused = torch.ops.mmops._masked_zero_rows, plan.source < 0
+    return zero_rows(activation(zero_rows(rows, is_unused)), is_unused)
 
 
 def run_experts(experts: Any, x: Tensor, keys: Tensor, weights: Tensor, base: Tensor | None = None) -> Tensor:
@@ -29,11 +45,26 @@ def run_experts(experts: Any, x: Tensor, keys: Tensor, weights: Tensor, base: Te
     """
     plan = mm.route_plan(keys, experts.num_experts)
     ends = plan.offsets[1:]
-    hidden = experts._apply_gate(_multiply(mm.dispatch(x, plan), experts.gate_up_proj.mT, ends))
-    rows = _multiply(hidden, experts.down_proj.mT, ends)
+    # Each packed row's expert. It is -1 for the unused ones, which keeps them out of the biases' gradients.
+    owners = torch.ops.mmops._segment_ids(plan.offsets, keys.numel()) if experts.has_bias else None
+    rows = _project(
+        experts, "gate_up_proj" if experts.has_gate else "up_proj", mm.dispatch(x, plan), ends, owners
+    )
+    rows = _activate(experts, rows, plan)
+    rows = _project(experts, "down_proj", rows, ends, owners)
 
     # Under autocast the dtypes may differ.
     weights = weights if weights.dtype == rows.dtype else weights.float()
     if base is None or base.dtype == rows.dtype == x.dtype:
         return mm.combine(rows, plan, weights, base).to(x.dtype)
     return mm.combine(rows, plan, weights).to(x.dtype) + base
+
+
+def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    # Expert parallelism names the experts of other ranks by ids past the last local one.
+    keys = top_k_index.masked_fill(top_k_index >= experts.num_experts, -1)
+    return run_experts(experts, hidden_states, keys, top_k_weights)
+
+
+ALL_EXPERTS_FUNCTIONS.register("mmops", _forward)
+EXPERTS = Patch({"forward": _forward})

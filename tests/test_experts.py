@@ -1,0 +1,86 @@
+"""`experts_implementation="mmops"`, against transformers' own."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from transformers.integrations.moe import use_experts_implementation
+
+import torch_mmops.transformers  # noqa: F401  (registers it)
+
+from helpers import no_sync
+from tiny_models import TEXT, with_gradients
+
+EXPERTS, HIDDEN, WIDTH = 5, 16, 24
+KINDS = {
+    "gated": {},
+    "ungated": {"has_gate": False},
+    "biased": {"has_bias": True},
+    "ungated-transposed-biased": {"has_gate": False, "is_transposed": True, "has_bias": True},
+    "learned-activation": {"activation": nn.PReLU},
+}
+
+
+def bank(device, activation=nn.SiLU, **kind):
+    @use_experts_implementation(**kind)
+    class Experts(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = EXPERTS, activation()
+            up = ("gate_up_proj", 2 * WIDTH) if kind.get("has_gate", True) else ("up_proj", WIDTH)
+            for name, outputs, inputs in (*up, HIDDEN), ("down_proj", HIDDEN, WIDTH):
+                shape = (inputs, outputs) if kind.get("is_transposed") else (outputs, inputs)
+                self.register_parameter(name, nn.Parameter(torch.randn(EXPERTS, *shape) / 4))
+                if kind.get("has_bias"):
+                    self.register_parameter(f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, outputs)))
+
+    return Experts(transformers.PreTrainedConfig()).to(device)
+
+
+def step(experts, implementation, x, keys, weights):
+    experts.config._experts_implementation = implementation
+    x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
+    out = experts(x, keys, weights * (keys < EXPERTS))  # as expert parallelism leaves them
+    return out, *torch.autograd.grad(out.square().sum(), [x, weights, *experts.parameters()])
+
+
+def sample(device, tokens, ids, dtype=torch.float32):
+    x, weights = (torch.rand(tokens, n, device=device, dtype=dtype) for n in (HIDDEN, 3))
+    return x, torch.randint(ids, (tokens, 3), device=device), weights
+
+
+@pytest.mark.parametrize("ids", [EXPERTS, EXPERTS + 3], ids=["local", "padded"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_and_gradients(kind, ids, device, deterministic):
+    """Under deterministic algorithms, the rows that `grouped_mm` does not write are NaN."""
+    experts, inputs = bank(device, **KINDS[kind]), sample(device, 11, ids)
+    torch.testing.assert_close(
+        step(experts, "mmops", *inputs), step(experts, "batched_mm", *inputs), rtol=1e-4, atol=1e-4
+    )
+
+
+def test_no_token_for_this_rank(device):
+    x, keys, weights = sample(device, 4, 2)
+    assert not any(t.any() for t in step(bank(device, has_bias=True), "mmops", x, keys + EXPERTS, weights))
+
+
+def test_no_sync(cuda):
+    experts, inputs = bank(cuda, has_bias=True).bfloat16(), sample(cuda, 50, EXPERTS + 1, torch.bfloat16)
+    with no_sync():
+        results = step(experts, "mmops", *inputs)
+    for got, want in zip(results, step(experts, "batched_mm", *inputs), strict=True):
+        assert (got - want).norm() < 0.05 * want.norm()
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss"])  # the second has biases and a gate of its own
+def test_any_model_can_ask_for_it(name, device):
+    results, ids = [], torch.randint(96, (2, 9), device=device)
+    for implementation in "mmops", "eager":
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(name, **TEXT, num_local_experts=4, num_experts_per_tok=2)
+        model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation=implementation)
+        for parameter in model.parameters():
+            nn.init.normal_(parameter, std=0.2)
+        out = model.to(device)(ids, labels=ids)
+        results.append(with_gradients(model, out.logits, out.loss))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
