@@ -1,6 +1,6 @@
 """Data-movement ops for multimodal models. Each function here calls `torch.ops.mmops` of the same name."""
 
-from torch_mmops import _extension  # noqa: F401  (registers the ops)
+from torch_mmops import _batching, _extension  # noqa: F401  (they register the ops and their rules)
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
 from torch_mmops.layout import permute, stack, unstack

@@ -1,0 +1,116 @@
+"""Each family of ops, as one model, through the tools that take a model out of eager mode."""
+
+import pytest
+import torch
+from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import counters
+from torch.export import Dim
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from helpers import run_python
+from op_table import ENTRIES
+from op_table.entry import Maker, data_of, with_grad
+
+FAMILIES = {}
+for _entry in ENTRIES:
+    FAMILIES.setdefault(_entry.function.__module__.rpartition(".")[2], []).append(_entry)
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+class Model(torch.nn.Module):
+    """Takes the tensors of every entry's sample. The other arguments are the same for any number of rows."""
+
+    def __init__(self, entries, device):
+        super().__init__()
+        self.entries, self.device = entries, device
+        self.templates = tree_map_only(torch.Tensor, lambda _: ..., self.samples(23))
+
+    def samples(self, n, seed=0):
+        return [entry.sample(Maker(self.device, n=n, row=(40,), seed=seed)) for entry in self.entries]
+
+    def inputs(self, n, seed=0):
+        return tuple(filter(torch.is_tensor, tree_leaves(self.samples(n, seed))))
+
+    def forward(self, *tensors):
+        given = iter(tensors)
+        samples = tree_map_only(type(...), lambda _: next(given), self.templates)
+        return [
+            result for entry, args in zip(self.entries, samples, strict=True) for result in entry.pure(*args)
+        ]
+
+
+def export(model):
+    """With every size that depends on the number of rows left dynamic."""
+    inputs = model.inputs(23)
+    dims = tuple(
+        [Dim.STATIC if a == b else Dim.DYNAMIC for a, b in zip(x.shape, other.shape, strict=True)]
+        for x, other in zip(inputs, model.inputs(12), strict=True)
+    )
+    return torch.export.export(model, inputs, dynamic_shapes=(dims,))
+
+
+def with_backward(model, inputs):
+    inputs = with_grad(inputs)
+    results = model(*inputs)
+    sum(result.sin().sum() for result in data_of(results)).backward()
+    return [result.detach().clone() for result in results], [x.grad.clone() for x in data_of(inputs)]
+
+
+@pytest.mark.slow
+def test_exported_programs_take_other_sizes_in_a_new_process(device, tmp_path):
+    for family, entries in FAMILIES.items():
+        model = Model(entries, device)
+        torch.export.save(export(model), tmp_path / f"{family}.pt2")
+        torch.save(
+            [(x, model(*x)) for x in (model.inputs(7, 1), model.inputs(29, 2))], tmp_path / f"{family}.pt"
+        )
+    printed = run_python(f"""
+        import torch, torch_mmops
+        for family in {list(FAMILIES)}:
+            model = torch.export.load(f"{tmp_path}/{{family}}.pt2").module()
+            for inputs, expected in torch.load(f"{tmp_path}/{{family}}.pt"):
+                torch.testing.assert_close(model(*inputs), expected)
+            print(family)
+    """)
+    assert printed.split() == list(FAMILIES)
+
+
+@pytest.mark.slow
+def test_aot_inductor(device, tmp_path):
+    """One package holds every family, since compiling its wrapper is most of the cost."""
+    model = Model(list({entry.function: entry for entry in ENTRIES}.values()), device)
+    package = torch._inductor.aoti_compile_and_package(export(model), package_path=str(tmp_path / "all.pt2"))
+    loaded = torch._inductor.aoti_load_package(package)
+    for n in 23, 7:
+        inputs = model.inputs(n, seed=1)
+        torch.testing.assert_close(loaded(*inputs), model(*inputs))
+
+
+@pytest.mark.slow
+@each_family
+def test_reduce_overhead(family, cuda):
+    model = Model(FAMILIES[family], cuda)
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    counters.clear()
+    for seed in range(4):  # it warms up, records and then replays
+        torch.compiler.cudagraph_mark_step_begin()
+        inputs = model.inputs(23, seed)
+        torch.testing.assert_close(with_backward(compiled, inputs), with_backward(model, inputs))
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+@each_family
+def test_compiled_autograd(family, device):
+    model, graphs = Model(FAMILIES[family], device), []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    for seed in range(2):
+        inputs = model.inputs(23, seed)
+        with compiled_autograd._enable(torch.compile(backend=backend, fullgraph=True)):
+            results = with_backward(model, inputs)
+        torch.testing.assert_close(results, with_backward(model, inputs))
+    assert len(graphs) == 1

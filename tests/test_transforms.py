@@ -1,0 +1,132 @@
+"""Every op under vmap, activation checkpointing and autocast."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+import torch_mmops as mm
+
+from helpers import fault_of
+from op_table import ENTRIES, each_differentiable, each_entry
+from op_table.entry import Maker, data_of, gradients, of_data, with_grad
+
+pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*mmops")
+
+
+class CountCalls(TorchDispatchMode):
+    calls = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.calls += op.namespace == "mmops"
+        return op(*args, **(kwargs or {}))
+
+
+def looped(function, samples):
+    return tuple(torch.stack(parts) for parts in zip(*(function(*sample) for sample in samples), strict=True))
+
+
+def batch_of(tensor, size):
+    return torch.randn(size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+def with_input_gradients(function):
+    def both(*data):
+        results, pull_back = torch.func.vjp(function, *data)
+        return *results, *pull_back(tuple(result.cos() for result in results))
+
+    return both
+
+
+@each_differentiable
+def test_vmap_with_shared_indices_takes_no_loop(entry, device):
+    """Results and per-sample gradients, with the batch at the back of every argument."""
+    args = entry.sample(Maker(device, row=(2, 3)))
+    function, calls = with_input_gradients(of_data(entry.pure, args)), []
+    for size in 2, 5:
+        data = [batch_of(tensor, size) for tensor in data_of(args)]
+        with CountCalls() as counter:
+            results = torch.vmap(function, in_dims=-1)(*(tensor.movedim(0, -1) for tensor in data))
+        torch.testing.assert_close(results, looped(function, zip(*data, strict=True)))
+        calls.append(counter.calls)
+    assert calls[0] == calls[1] > 0
+
+
+@pytest.mark.parametrize(
+    "entry", [e for e in ENTRIES if e.differentiable and e.writes in ((), (0,))], ids=str
+)
+def test_vmap_of_one_argument_and_its_backward(entry, device):
+    args = entry.sample(Maker(device))
+    data, function = data_of(args), of_data(entry.pure, args)
+    for i in range(len(data))[: 1 if entry.writes else None]:
+
+        def of_one(tensor, i=i):
+            return function(*data[:i], tensor, *data[i + 1 :])
+
+        batch = batch_of(data[i], 3).requires_grad_()
+        results, expected = torch.vmap(of_one)(batch), looped(of_one, zip(batch))
+        torch.testing.assert_close(results, expected)
+        torch.testing.assert_close(gradients(results, [batch]), gradients(expected, [batch]))
+
+
+@each_differentiable
+def test_jacobians_agree_under_an_outer_vmap(entry, device):
+    args = entry.sample(Maker(device, n=4, row=(2,)))
+    function, data = of_data(entry.pure, args), [batch_of(tensor, 2) for tensor in data_of(args)]
+    every = tuple(range(len(data)))
+    reverse, forward = (torch.vmap(j(function, every))(*data) for j in (torch.func.jacrev, torch.func.jacfwd))
+    torch.testing.assert_close(reverse, forward)
+
+
+@each_entry
+def test_vmap_with_indices_for_each_sample(entry, device):
+    flat = [tree_flatten(entry.sample(Maker(device, seed=seed))) for seed in range(3)]
+    leaves, spec = flat[0]
+
+    def function(*tensors):
+        given = iter(tensors)
+        return entry.pure(*tree_unflatten([next(given) if torch.is_tensor(x) else x for x in leaves], spec))
+
+    samples = [list(filter(torch.is_tensor, leaves)) for leaves, _ in flat]
+    results = torch.vmap(function)(*map(torch.stack, zip(*samples, strict=True)))
+    torch.testing.assert_close(results, looped(function, samples))
+
+
+def test_vmap_refuses_to_write_every_sample_to_one_tensor(device):
+    base, mask = torch.zeros(2, 3, device=device), torch.tensor([True, False], device=device)
+    with pytest.raises(RuntimeError, match="every sample would write to the same base"):
+        torch.vmap(lambda src: mm.masked_scatter_rows_(base, mask, src))(torch.ones(4, 1, 3, device=device))
+
+
+def test_vmap_keeps_faults(device):
+    x, weights = torch.ones(3, 2, device=device), torch.ones(4, 3, device=device)
+    offsets, plan = (
+        torch.tensor([0, 5], device=device),
+        mm.route_plan(torch.zeros(3, device=device).long(), 1),
+    )
+    assert "offset 5" in fault_of(torch.vmap(lambda w: mm.segment_reduce(x, offsets, None, w)), weights)
+    assert "slot" in fault_of(torch.vmap(lambda w: mm.combine(x[:2], plan, w)), weights)
+
+
+@pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
+@each_differentiable
+def test_checkpointing(entry, reentrant, device):
+    def step(run):
+        args = with_grad(entry.sample(Maker(device)))
+        results = run(of_data(entry.pure, args), *data_of(args))
+        sum(result.sin().sum() for result in results).backward()
+        return results, [tensor.grad for tensor in data_of(args)]
+
+    recomputed = step(lambda *call: checkpoint(*call, use_reentrant=reentrant))
+    torch.testing.assert_close(recomputed, step(lambda function, *data: function(*data)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@each_differentiable
+def test_autocast_leaves_dtypes_alone(entry, dtype, device):
+    args = with_grad(entry.sample(Maker(device, dtype)))
+    with torch.autocast(device, torch.bfloat16):
+        results = entry.pure(*args)
+    plain = entry.pure(*args)
+    torch.testing.assert_close((results, gradients(results, args)), (plain, gradients(plain, args)))
