@@ -1,0 +1,184 @@
+"""DDP, FSDP2, DTensors and expert parallelism, on two gloo processes that meet on loopback."""
+
+import datetime
+import multiprocessing
+import os
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
+
+import torch_mmops as mm
+import torch_mmops.distributed
+
+import tiny_models
+from op_table import ENTRIES
+from op_table.entry import Maker, data_of, gradients, is_data, with_grad
+from tiny_models import ERNIE
+
+pytestmark = pytest.mark.slow
+RANKS = 2
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+ROW = 3, 11  # the second does not divide among the ranks, and no other dimension has its size
+
+
+def join(store, rank):
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
+
+
+@pytest.fixture(scope="module")
+def on_each_rank(tmp_path_factory):
+    """Calls a function in both processes, which all the tests share."""
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(RANKS)]
+    store = tmp_path_factory.mktemp("gloo") / "store"
+    for joined in [pool.submit(join, store, rank) for rank, pool in enumerate(pools)]:
+        joined.result()
+    yield lambda *call: [future.result() for future in [pool.submit(*call) for pool in pools]]
+    for pool in pools:
+        pool.shutdown()
+
+
+def mesh():
+    return init_device_mesh("cpu", (RANKS,))
+
+
+def train(name, wrapper, images_on_both):
+    """Returns this rank's losses, stock and patched."""
+    batch = tiny_models.batch(name, "cpu", images=images_on_both or dist.get_rank() == 0, video=False)
+    batch["labels"] = batch["labels"].roll(dist.get_rank(), 0)
+    losses = []
+    for model in tiny_models.stock_and_patched(name, "cpu"):
+        if wrapper == "ddp":
+            model = DistributedDataParallel(model, find_unused_parameters=True)
+        else:
+            if not images_on_both:
+                keep_ranks_in_step(model, name, batch)
+            for module in *model.get_decoder().layers, model:
+                fully_shard(module, mesh=mesh())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        losses.append([])
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = model(**batch, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            losses[-1].append(loss.item())
+    return losses
+
+
+def keep_ranks_in_step(model, name, batch):
+    """FSDP2 needs gradients for the same parameters on every rank, with or without a patch."""
+    if name == "smolvlm":  # it runs its tower on a blank image, for this purpose
+        batch.setdefault("pixel_values", torch.zeros(2, 1, 3, 8, 8))
+        return
+    for key, parameter in model.named_parameters():
+        if "vision_moe" in key or not ("language_model" in key or "lm_head" in key):
+            parameter.requires_grad_(False)
+
+
+@pytest.mark.parametrize("images_on_both", [True, False], ids=["images", "one-rank-without"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("name", [ERNIE, "qwen3_vl_moe", "smolvlm"])
+def test_a_patched_model_trains_to_the_same_losses(on_each_rank, name, wrapper, images_on_both):
+    for stock, patched in on_each_rank(train, name, wrapper, images_on_both):
+        assert patched == pytest.approx(stock, rel=1e-4)
+        assert stock[-1] != pytest.approx(stock[0], rel=1e-2)
+
+
+def shard_rows(tensor):
+    is_rows = ROW[1] in tensor.shape
+    placement = Shard(tensor.shape.index(ROW[1])) if is_rows else Replicate()
+    return distribute_tensor(tensor, mesh(), [placement], src_data_rank=None)
+
+
+def run_sharded(position):
+    entry = ENTRIES[position]
+    args = with_grad(entry.sample(Maker("cpu", n=6, row=ROW)))
+    sharded = with_grad(tree_map(lambda x: shard_rows(x.detach()) if is_data(x) else x, args))
+    expected = entry.pure(*args)
+    upstream = [y.detach().cos() for y in expected]
+    with CommDebugMode() as communication:
+        results = entry.pure(*sharded)
+        grads = torch.autograd.grad(results, data_of(sharded), list(map(shard_rows, upstream)))
+    assert communication.get_total_counts() == 0
+    assert [y.placements for y in results] == [shard_rows(y).placements for y in upstream]
+    torch.testing.assert_close(
+        [y.full_tensor() for y in (*results, *grads)],
+        [*expected, *torch.autograd.grad(expected, data_of(args), upstream)],
+    )
+
+
+@pytest.mark.parametrize(
+    "position", [pytest.param(i, id=str(entry)) for i, entry in enumerate(ENTRIES) if entry.differentiable]
+)
+def test_sharded_rows_need_no_communication(on_each_rank, position):
+    on_each_rank(run_sharded, position)
+
+
+def route_sharded_tokens():
+    torch.manual_seed(0)
+    x, keys = torch.randn(7, 4, requires_grad=True), torch.randint(3, (7, 2))
+    sharded = distribute_tensor(x.detach(), mesh(), [Shard(0)]).requires_grad_()
+    packed = mm.dispatch(sharded, mm.route_plan(distribute_tensor(keys, mesh(), [Shard(0)]), 3))
+    expected = mm.dispatch(x, mm.route_plan(keys, 3))
+    torch.testing.assert_close(
+        (packed.full_tensor(), gradients([packed.full_tensor()], [sharded])[0].full_tensor()),
+        (expected, *gradients([expected], [x])),
+    )
+    return packed.placements
+
+
+def test_an_indexed_dimension_is_gathered(on_each_rank):
+    assert on_each_rank(route_sharded_tokens) == [(Replicate(),)] * RANKS
+
+
+def scatter_into(placement):
+    base = (
+        torch.zeros(4, 2) if placement is None else DTensor.from_local(torch.zeros(2, 2), mesh(), [placement])
+    )
+    mm.masked_scatter_rows_(
+        base, torch.ones(4, dtype=torch.bool), DTensor.from_local(torch.ones(4, 2), mesh())
+    )
+
+
+def test_what_cannot_be_written_in_place(on_each_rank):
+    with pytest.raises(ValueError, match=r"masked_scatter_rows_: expected base to be placed as \(Replicate"):
+        on_each_rank(scatter_into, Shard(0))
+    with pytest.raises(TypeError, match="expected base to be a DTensor like src"):
+        on_each_rank(scatter_into, None)
+
+
+def test_the_expert_parallel_example():
+    root = Path(__file__).parent.parent
+    launch = (
+        f"--nproc-per-node={RANKS} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
+    )
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            *launch.split(),
+            root / "examples/expert_parallel.py",
+        ],
+        env=os.environ
+        | LOOPBACK
+        | {"PYTHONPATH": str(Path(mm.__file__).parent.parent), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("their gradients match") == RANKS
