@@ -18,7 +18,7 @@ from benchmarks.measure import compile_peer, measure
 from benchmarks.precompile import precompile
 
 CPU_MEAN_SPEEDUP = 1.5
-MODELS = ["ernie"]  # modules with a `run`, for CUDA only
+MODELS = ["ernie", "experts", "training"]  # modules with a `run`, for CUDA only
 CHOICES = [*TABLES, "transposes", *MODELS]
 
 

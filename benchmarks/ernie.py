@@ -13,6 +13,7 @@ from transformers.models.ernie4_5_vl_moe.modeling_ernie4_5_vl_moe import Ernie4_
 
 from benchmarks import report
 from benchmarks.measure import NOISE
+from benchmarks.memory import peak_bytes
 from benchmarks.timing import call_time, device_time
 from torch_mmops.transformers import patch
 
@@ -59,13 +60,6 @@ def in_plain_pytorch(block: Any) -> Forward:
         return out, torch.where(is_text, text_logits, vision_logits)
 
     return forward
-
-
-def peak_bytes(call: Callable[[], Any]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def steps(stock: Any, tokens: int, backward: bool) -> dict[str, Callable[[], tuple[Tensor, ...]]]:

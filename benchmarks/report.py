@@ -25,6 +25,17 @@ def row(result: dict[str, Any]) -> str:
     )
 
 
+def comparison(result: dict[str, Any]) -> str:
+    """Of a model before and after."""
+    units = {"ms": "ms", "peak_gb": "GB", "syncs": "syncs"}
+    pairs = [
+        " -> ".join(f"{value:.4g}" for value in result[key].values()) + f" {unit}"
+        for key, unit in units.items()
+        if key in result
+    ]
+    return f"{result['name']}: {', '.join(pairs)}; {result['speedup']:.2f}x: {verdict(result['missed'])}"
+
+
 def hardware(device: str) -> str:
     if device == "cuda":
         return torch.cuda.get_device_name()
