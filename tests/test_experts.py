@@ -1,5 +1,7 @@
 """`experts_implementation="mmops"`, against transformers' own."""
 
+import inspect
+
 import pytest
 import torch
 import transformers
@@ -27,6 +29,7 @@ def bank(device, activation=nn.SiLU, **kind):
         def __init__(self, config):
             super().__init__()
             self.num_experts, self.act_fn = EXPERTS, activation()
+            self.norm = nn.LayerNorm(HIDDEN) if kind.get("has_post_expert_norm") else None
             up = ("gate_up_proj", 2 * WIDTH) if kind.get("has_gate", True) else ("up_proj", WIDTH)
             for name, outputs, inputs in (*up, HIDDEN), ("down_proj", HIDDEN, WIDTH):
                 shape = (inputs, outputs) if kind.get("is_transposed") else (outputs, inputs)
@@ -34,13 +37,19 @@ def bank(device, activation=nn.SiLU, **kind):
                 if kind.get("has_bias"):
                     self.register_parameter(f"{name}_bias", nn.Parameter(torch.randn(EXPERTS, outputs)))
 
+        def _apply_post_expert_norm(self, rows, ids):
+            return self.norm(rows) * (1 + ids.unsqueeze(1))
+
     return Experts(transformers.PreTrainedConfig()).to(device)
 
 
 def step(experts, implementation, x, keys, weights):
     experts.config._experts_implementation = implementation
     x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
-    out = experts(x, keys, weights * (keys < EXPERTS))  # as expert parallelism leaves them
+    if implementation == "mmops":
+        out = experts(x, keys, weights)
+    else:
+        out = experts(x, keys.clamp(max=EXPERTS - 1), weights * (keys < EXPERTS))
     return out, *torch.autograd.grad(out.square().sum(), [x, weights, *experts.parameters()])
 
 
@@ -56,6 +65,17 @@ def test_values_and_gradients(kind, ids, device, deterministic):
     experts, inputs = bank(device, **KINDS[kind]), sample(device, 11, ids)
     torch.testing.assert_close(
         step(experts, "mmops", *inputs), step(experts, "batched_mm", *inputs), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.skipif(
+    "has_post_expert_norm" not in inspect.signature(use_experts_implementation).parameters,
+    reason="this transformers has no norm after the experts",
+)
+def test_a_norm_after_the_experts(device, deterministic):
+    experts, inputs = bank(device, has_post_expert_norm=True), sample(device, 11, EXPERTS + 3)
+    torch.testing.assert_close(
+        step(experts, "mmops", *inputs), step(experts, "batched_mm", *inputs), rtol=1e-3, atol=1e-3
     )
 
 

@@ -127,6 +127,14 @@ def test_a_mismatch_names_both_counts(device):
         generate(stock_and_patched("llava", device)[1], miscounted(tiny_models.batch("llava", device), True))
 
 
+def test_forward_polls_for_its_fault(cuda):
+    model, batch = stock_and_patched("llava", cuda)[1], tiny_models.batch("llava", cuda)
+    model.model.language_model.register_forward_hook(lambda *_: torch.cuda.synchronize())  # the GPU keeps up
+    with pytest.raises(IndexError, match="do not match their placeholder tokens"):
+        model(**miscounted(batch, True))
+    assert model(**batch).loss.isfinite()
+
+
 @pytest.mark.parametrize("name", LENIENT)
 def test_features_may_be_left_over(name, device):
     stock, patched = stock_and_patched(name, device)

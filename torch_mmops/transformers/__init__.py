@@ -18,6 +18,8 @@ def _find(module: nn.Module) -> Iterator[tuple[str, nn.Module, Patch]]:
     for name, sub in module.named_modules():
         for cls in type(sub).__mro__:
             if cls.__module__.startswith("transformers.models.") and (found := PATCHES.get(cls.__name__)):
+                while found.otherwise and found.missing_seam(cls, type(sub)):
+                    found = found.otherwise
                 if reason := found.missing_seam(cls, type(sub)):
                     raise RuntimeError(
                         f"cannot patch {cls.__name__} of transformers {transformers.__version__}: {reason}. "
@@ -35,7 +37,7 @@ def patch(module: nn.Module) -> list[str]:
 
     Raises:
         ValueError: if there is nothing in `module` that can be patched.
-        RuntimeError: if a class lacks what its patch relies on, as it may in an untested transformers release.
+        RuntimeError: if a class lacks what its patch relies on, as in some transformers releases.
     """
     found = list(_find(module))
     if not found:

@@ -1,5 +1,6 @@
 """A bank of experts, run as plan, dispatch, grouped products and combine."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,19 +19,18 @@ def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     return torch.ops.transformers.grouped_mm_fallback(rows.to(weights.dtype), weights, ends)
 
 
-def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, owners: Tensor | None) -> Tensor:
+def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, owners: Tensor) -> Tensor:
     weights = getattr(experts, name)
     out = _multiply(rows, weights if experts.is_transposed else weights.mT, ends)
-    return out if owners is None else out.add_(mm.gather_rows(getattr(experts, f"{name}_bias"), owners))
+    return out.add_(mm.gather_rows(getattr(experts, f"{name}_bias"), owners)) if experts.has_bias else out
 
 
-def _activate(experts: Any, rows: Tensor, plan: mm.RoutePlan) -> Tensor:
-    activation = experts._apply_gate if experts.has_gate else experts.act_fn
+def _by_row(experts: Any, function: Callable[[Tensor], Tensor], rows: Tensor, plan: mm.RoutePlan) -> Tensor:
     if all(name.endswith(("_proj", "_proj_bias")) for name, _ in experts.named_parameters()):
-        return activation(rows)
-    # The gradient of a learned activation sums over all rows, so it must meet no garbage from either side.
+        return function(rows)
+    # The gradient of a learned function sums over all rows, so it must meet no garbage from either side.
     zero_rows, is_unused = torch.ops.mmops._masked_zero_rows, plan.source < 0
-    return zero_rows(activation(zero_rows(rows, is_unused)), is_unused)
+    return zero_rows(function(zero_rows(rows, is_unused)), is_unused)
 
 
 def run_experts(experts: Any, x: Tensor, keys: Tensor, weights: Tensor, base: Tensor | None = None) -> Tensor:
@@ -45,13 +45,18 @@ def run_experts(experts: Any, x: Tensor, keys: Tensor, weights: Tensor, base: Te
     """
     plan = mm.route_plan(keys, experts.num_experts)
     ends = plan.offsets[1:]
-    # Each packed row's expert. It is -1 for the unused ones, which keeps them out of the biases' gradients.
-    owners = torch.ops.mmops._segment_ids(plan.offsets, keys.numel()) if experts.has_bias else None
+    owners: Any = None  # each packed row's expert; -1 keeps the unused ones out of the biases' gradients
+    has_norm = getattr(experts, "has_post_expert_norm", False)  # transformers 5.17 has no such option
+    if experts.has_bias or has_norm:
+        owners = torch.ops.mmops._segment_ids(plan.offsets, keys.numel())
     rows = _project(
         experts, "gate_up_proj" if experts.has_gate else "up_proj", mm.dispatch(x, plan), ends, owners
     )
-    rows = _activate(experts, rows, plan)
+    rows = _by_row(experts, experts._apply_gate if experts.has_gate else experts.act_fn, rows, plan)
     rows = _project(experts, "down_proj", rows, ends, owners)
+    if has_norm:
+        ids = owners.clamp(min=0).long()
+        rows = _by_row(experts, lambda out: experts._apply_post_expert_norm(out, ids), rows, plan)
 
     # Under autocast the dtypes may differ.
     weights = weights if weights.dtype == rows.dtype else weights.float()

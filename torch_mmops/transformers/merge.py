@@ -5,6 +5,7 @@ in the middle of `forward`. So the mask is the seam: ours is not counted, and ta
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ class RowMask(Tensor):
 
 
 class ExportedRowMask:
-    """Export's fake tensors cannot change class. This wraps one, for the two uses that `forward` has of it."""
+    """Export's fake tensors cannot change class. This wraps one, for the two uses that `forward` has."""
 
     def __init__(self, mask: Tensor) -> None:
         self.mask = mask
@@ -81,8 +82,8 @@ def _image_and_video_masks(
 def _fill_from_front(embeds: Tensor, mask: Tensor, features: Tensor, strays: Tensor | None = None) -> Tensor:
     """Too few features are a fault, as is a stray token, but some may be left over.
 
-    Idefics3 and SmolVLM rely on that: a batch of text keeps a blank image, so that every rank of a distributed
-    job runs the vision tower, and each step of decoding may be given the prompt's features again.
+    Stock allows that, and SmolVLM relies on it: a batch of text keeps one blank image, so that every rank
+    of a job runs the vision tower.
     """
     keys = torch.where(mask, 0 if strays is None else strays.long(), -1)
     try:
@@ -121,5 +122,5 @@ def _through(method: str, function: Callable[..., Any], *calls: str) -> Patch:
 IMAGES = _through("get_placeholder_mask", _image_mask, "masked_scatter")
 IMAGES_AND_VIDEOS = _through("get_placeholder_mask", _image_and_video_masks, "masked_scatter")
 IDEFICS3 = _through("inputs_merger", _merge_idefics3)
-SMOLVLM = _through("inputs_merger", _merge_smolvlm)
+SMOLVLM = replace(_through("inputs_merger", _merge_smolvlm), otherwise=IMAGES)
 DEEPSTACK = Patch({"_deepstack_process": _add_deepstack}, forward_uses=("_deepstack_process",))

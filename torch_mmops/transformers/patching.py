@@ -25,6 +25,8 @@ class Patch:
     """Also called when `forward` raises, with None for its output."""
     forward_uses: tuple[str, ...] = ()
     """Names that the class's own `forward` must use, or the patch would be passed by."""
+    otherwise: "Patch | None" = None
+    """For releases of transformers in which this one does not fit."""
 
     def missing_seam(self, stock: type[nn.Module], actual: type[nn.Module]) -> str | None:
         """Why this does not fit `actual`, which is `stock` or a subclass of it."""
