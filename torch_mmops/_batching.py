@@ -77,15 +77,15 @@ def _widen_rows(call: Call, row_op: _axes.RowOp) -> Batched:
 
 
 def _interleave_plan(call: Call) -> Batched:
-    """`combine` and its two adjoints. Token t becomes t * B + b too, so the result is a plan in good order."""
+    """`combine` and its two adjoints. Tokens are interleaved too, so that the plan stays in order."""
     slot, source = call.args["slot"], call.args["source"]
     choices = slot.shape[1] if slot.dim() == 2 else 1
     tokens, choice = source // max(choices, 1), source % max(choices, 1)
-    changed = {name: call.interleaved(name) for name in ("x", "rows", "weights", "base") if name in call.args}
+    changed = {name: call.interleaved(name) for name in call.args.keys() & {"x", "rows", "weights", "base"}}
     changed["slot"] = call.spread(slot).movedim(-1, 1).flatten(0, 1).int()
     changed["source"] = (call.spread(tokens) * choices + choice.unsqueeze(-1)).clamp(min=-1).flatten().int()
     length = call.args.get("size", slot.shape[0])
-    out = call(**changed, **({"size": length * call.size} if "size" in call.args else {}))
+    out = call(**changed, size=length * call.size) if "size" in call.args else call(**changed)
     return out.unflatten(0, (length, call.size)), 1
 
 
@@ -102,7 +102,7 @@ def _interleave_dots(call: Call) -> Batched:
 
 
 def _interleave_segments(call: Call) -> Batched:
-    """A segment's entries must be neighbours, so the interleaved ones are sorted into their segments again."""
+    """A segment's entries must be neighbours, so the interleaved ones are sorted by segment."""
     ops, offsets, index = torch.ops.mmops, call.args["offsets"], call.args["index"]
     x, weights = call.batch_at("x", 1), call.batch_at("weights", 1)
     call(x=x.detach()[:, :0], weights=weights.new_zeros(weights.shape[0]))  # for its checks of one sample
@@ -165,7 +165,7 @@ def _run(name: str, call: Call) -> Batched:
     batched = set(filter(call.is_batched, call.args))
     if shared := [written for written in _axes.written_by(call.op) if written not in batched]:
         raise RuntimeError(
-            f"vmap of {call.op.name()}: every sample would write to the same {shared[0]}, which is not batched"
+            f"vmap of {call.op.name()}: every sample would write to the same {shared[0]}: batch it too"
         )
     if name in LAYOUT_OPS:
         return _layout(call)

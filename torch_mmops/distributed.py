@@ -9,7 +9,7 @@ return a list or nothing.
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -106,17 +106,17 @@ def _run(
         if not isinstance(tensor, DTensor):
             if key in written or tensor.requires_grad:
                 raise TypeError(
-                    f"{op.name()}: expected {key} to be a DTensor like {spread[0][0]}, since it is written to "
-                    "or needs a gradient"
+                    f"{op.name()}: expected {key} to be a DTensor like {spread[0][0]}, since it is "
+                    "written to or needs a gradient"
                 )
             tensor = DTensor.from_local(tensor, mesh, run_check=False)
         if tensor.placements != placements(key):
             if key in written:
                 raise ValueError(
                     f"{op.name()}: expected {key} to be placed as {placements(key)}, but it is "
-                    f"{tensor.placements}: what is written in place can be sharded only where it is not indexed"
+                    f"{tensor.placements}: it is written in place, so no indexed dimension may be sharded"
                 )
-            tensor = tensor.detach().redistribute(mesh, placements(key))
+            return cast(DTensor, tensor.detach()).redistribute(mesh, placements(key))._local_tensor
         return tensor._local_tensor
 
     def distribute(shard: Tensor, whole: Tensor) -> DTensor:
