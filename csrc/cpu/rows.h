@@ -29,23 +29,6 @@ auto visit_dtype(Dtype dtype, F f) {
   return mmops::visit_dtype<c10::Half, c10::BFloat16>(dtype, f);
 }
 
-// memcpy, without the call for the short lengths at which that would cost more than the copy.
-inline void copy_bytes(char* to, const char* from, int64_t bytes) {
-  constexpr int64_t kStep = 32, kMostInlined = 512;
-  if (bytes == 4) {
-    std::memcpy(to, from, 4);
-  } else if (bytes == 8) {
-    std::memcpy(to, from, 8);
-  } else if (bytes < kStep || bytes > kMostInlined) {
-    std::memcpy(to, from, bytes);
-  } else {
-    for (int64_t i = 0; i < bytes; i += kStep) {
-      const int64_t at = std::min(i, bytes - kStep);
-      std::memcpy(to + at, from + at, kStep);
-    }
-  }
-}
-
 // Copies bytes [begin, end) of a row, or zeroes them if there is no `from`.
 void copy_row(Row from, Row to, int64_t begin, int64_t end);
 

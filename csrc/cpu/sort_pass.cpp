@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/engines.h"
+#include "cpu/rows.h"
 
 namespace mmops::cpu {
 namespace {
@@ -15,18 +16,36 @@ constexpr int64_t kLeastTile = 8192;
 
 constexpr int kBatch = 512;
 
+template <class Bits>
+MMOPS_VECTORIZED void decode(const Labels& format, const Bits* bits, int count, int64_t* __restrict labels) {
+  for (int i = 0; i < count; ++i) labels[i] = format.decode(bits[i]);
+}
+
+// Returns the largest label.
+MMOPS_VECTORIZED int64_t pack(const SortPass pass, const int64_t* labels, int64_t first, int count,
+                              uint64_t* __restrict entries) {
+  int64_t largest = -1;
+  for (int i = 0; i < count; ++i) {
+    entries[i] = pass.format.pack(pass.key_of(labels[i]), first + i);
+    largest = std::max(largest, labels[i]);
+  }
+  return largest;
+}
+
 // The entries from `first` on: those of the pass before, or else the labels, packed into `buffer`.
 const uint64_t* read_entries(const SortPass& pass, int64_t first, int count, uint64_t* __restrict buffer,
                              const Faults& faults) {
   if (pass.input) return pass.input + first;
+  int64_t labels[kBatch];
   pass.labels.visit([&](auto type) {
     using Bits = typename decltype(type)::type;
-    for (int i = 0; i < count; ++i) {
-      const int64_t label = pass.labels.decode(pass.labels.load<Bits>(first + i));
-      pass.check_label(label, faults);
-      buffer[i] = pass.format.pack(pass.key_of(label), first + i);
-    }
+    const Labels& from = pass.labels;
+    if (from.axes.rank == 1 && from.axes.stride[0] == sizeof(Bits))
+      decode(from, reinterpret_cast<const Bits*>(from.data) + first, count, labels);
+    else
+      for (int i = 0; i < count; ++i) labels[i] = from.decode(from.load<Bits>(first + i));
   });
+  pass.check_label(pack(pass, labels, first, count, buffer), faults);
   return buffer;
 }
 

@@ -15,6 +15,7 @@ namespace {
 constexpr int64_t kTaskBytes = 64 << 10;    // the least work that is worth a thread
 constexpr int64_t kShortestRow = 64;        // a cache line: shorter rows are copied in tiles
 constexpr int64_t kCachedBytes = 32 << 10;  // a copy this small stays in L1, in whatever order
+constexpr int64_t kRowsAhead = 4, kLongestPrefetchedRow = 1024;
 
 // Copies `bytes` from byte `first` of each row in [begin, end). A nonzero kBytes equals `bytes`.
 template <int kBytes>
@@ -33,9 +34,13 @@ void copy_row_range(const StridedCopy& copy, int64_t begin, int64_t end, int64_t
     at.advance(step_along(axis, rest % axis.extent));
     rest /= axis.extent;
   }
+  // The hardware's prefetcher does not follow short rows from page to page.
+  const int64_t ahead = wheels.empty() ? 0 : kRowsAhead * wheels[0].step.source;
+  const int64_t prefetched = kBytes || ahead == 0 || bytes > kLongestPrefetchedRow ? 0 : bytes;
   for (int64_t row = begin; row < end; ++row) {
-    copy_bytes(copy.target(at.tensor) + at.target, copy.source(at.tensor) + at.source,
-               kBytes ? kBytes : bytes);
+    const char* source = copy.source(at.tensor) + at.source;
+    for (int64_t byte = 0; byte < prefetched; byte += kShortestRow) __builtin_prefetch(source + ahead + byte);
+    std::memcpy(copy.target(at.tensor) + at.target, source, kBytes ? kBytes : bytes);
     for (Wheel& wheel : wheels) {
       if (--wheel.left > 0) {
         at.advance(wheel.step);
