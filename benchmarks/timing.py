@@ -28,9 +28,11 @@ def call_times(calls: dict[str, Callable[[], Any]], device: str) -> dict[str, fl
     for name, call in calls.items():
         _seconds(call, 2, device)
         counts[name] = max(int(BATCH_SECONDS[device] / _seconds(call, 2, device)), 2)
-    rounds = [
-        {name: _seconds(call, counts[name], device) for name, call in calls.items()} for _ in range(BATCHES)
-    ]
+    rounds: list[dict[str, float]] = [{} for _ in range(BATCHES)]
+    for seconds in rounds:
+        for name, call in calls.items():
+            call()  # takes the caches and the heap back from the one before
+            seconds[name] = _seconds(call, counts[name], device)
     return {name: 1e6 * statistics.median(seconds[name] for seconds in rounds) for name in calls}
 
 
