@@ -129,6 +129,8 @@ class Entry:
             want = want.view(got.dtype) if got.dtype in OPAQUE else want.to(got.dtype)
             if self.sums and got.dtype in FLOATS + COMPLEX:
                 slack = 1e-10 if got.dtype in (torch.float64, torch.complex128) else 1e-4
+                if want.numel():  # a long sum's rounding follows its partial sums, not its own value
+                    slack *= max(1, want.abs().max().item() / 10)
                 torch.testing.assert_close(got.cpu(), want, atol=slack, rtol=2 * torch.finfo(got.dtype).eps)
             else:
                 assert_same_bits(got, want)
