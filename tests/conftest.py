@@ -14,6 +14,7 @@ needs_cuda = pytest.mark.skipif(
     not (torch.cuda.is_available() and BUILD["cuda"]),
     reason="no CUDA device" if BUILD["cuda"] else "torch_mmops was built without CUDA",
 )
+CUDA = pytest.param("cuda", marks=[pytest.mark.cuda, needs_cuda])
 
 
 def pytest_addoption(parser):
@@ -29,12 +30,12 @@ def pytest_configure():
     torch.set_num_threads(2)  # enough to exercise threading, and few enough for parallel workers
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=["cpu", CUDA])
 def device(request):
     return request.param
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(params=[CUDA])
 def cuda(request):
     return request.param
 

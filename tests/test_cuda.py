@@ -1,5 +1,6 @@
 """Every op on streams and in CUDA graphs."""
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -29,6 +30,7 @@ def test_no_sync(entry, cuda):
 
 
 @each_entry
+@pytest.mark.caching_allocator
 def test_graph_replays_with_new_inputs(entry, cuda):
     args = entry.sample(Maker(cuda, n=300))
     graph, (results, grads) = capture(lambda: forward_and_backward(entry, args))

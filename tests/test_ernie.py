@@ -99,6 +99,7 @@ def test_text_model_compiles_into_one_graph_for_every_mix(device, backend):
     assert counter.frame_count == 1
 
 
+@pytest.mark.caching_allocator
 def test_block_replays_with_a_new_mix(cuda):
     stock, patched = map(block_of, stock_and_patched(ERNIE, cuda, torch.bfloat16))
     x, types = (

@@ -60,6 +60,7 @@ def test_the_next_call_raises_it_and_does_no_work(cuda):
     assert mm.masked_scatter_rows_(x, mask, x + 1).all()
 
 
+@pytest.mark.caching_allocator
 def test_the_first_of_many_faults_is_kept(cuda):
     x, first, second = (
         torch.ones(2, 4, device=cuda),
@@ -73,6 +74,7 @@ def test_the_first_of_many_faults_is_kept(cuda):
         mm.check_errors()
 
 
+@pytest.mark.caching_allocator
 def test_every_faulty_replay_is_reported(cuda):
     x, index = torch.ones(2, 4, device=cuda), torch.zeros(1, dtype=torch.int64, device=cuda)
     graph, out = capture(lambda: mm.gather_rows(x, index))
@@ -86,6 +88,7 @@ def test_every_faulty_replay_is_reported(cuda):
     assert out.all()
 
 
+@pytest.mark.caching_allocator
 def test_nothing_is_raised_during_capture(cuda):
     x, index = torch.ones(2, 4, device=cuda), torch.zeros(1, dtype=torch.int64, device=cuda)
     gather([7], cuda)

@@ -82,6 +82,7 @@ def test_masks_of_any_rank(device):
     assert mm.masked_scatter_rows(x, x > 3, x[0, :2]).tolist() == [[0, 1, 2], [3, 0, 1]]
 
 
+@pytest.mark.caching_allocator
 def test_replay_with_a_new_mask(cuda):
     base, src, mask = (
         column([0] * 3, cuda),

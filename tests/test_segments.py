@@ -131,6 +131,7 @@ def test_bins_of_any_size(device, buffers, capacity):
     assert torch.equal(out.cpu(), grouped_reference(base, x, counts, groups))
 
 
+@pytest.mark.caching_allocator
 def test_scratch_is_a_small_part_of_the_input(cuda):
     x, offsets = torch.ones(400_000, 256, dtype=torch.bfloat16, device=cuda), ints([0, 400_000], cuda)
     torch.cuda.reset_peak_memory_stats()
