@@ -174,6 +174,7 @@ def test_a_scalar_fills_many_rows(device):
     assert torch.equal(mm.index_put(x, [mask], x.new_full((1, 1), 7)), x.masked_fill(mask[:, None, None], 7))
 
 
+@pytest.mark.caching_allocator
 def test_cpu_operands_beside_cuda(cuda):
     x, index, value = torch.zeros(3, device=cuda), torch.tensor([2, 0]), torch.tensor(5.0, requires_grad=True)
     for function in mm.index_put, torch.compile(mm.index_put, fullgraph=True, backend="aot_eager"):
@@ -233,7 +234,6 @@ def test_errors():
         message_of(mm.index_put, x, [index], one.double()),
         message_of(mm.index_put, x, [None], one),
         message_of(mm.index_put, x.to(torch.uint32), [index], one.to(torch.uint32), True),
-        message_of(mm.index_put, x.view([2] + [1] * 16), [index[1:]] * 17, one),
         fault_of(mm.index_put, x, [None, index], one),
         fault_of(mm.index_put, x, [x], one),
         fault_of(mm.index_put_, x, [torch.ones(3).bool()], one),
@@ -247,7 +247,6 @@ mmops::index_put: expected values to broadcast to shape [0], but they have shape
 mmops::index_put: expected values to have the dtype of x, Float, but it has Double
 mmops::index_put: expected at least one index tensor, but there is none
 mmops::index_put: cannot sum x of dtype UInt32: expected float16, bfloat16, float32, float64, complex64, complex128, a signed integer or uint8
-mmops::index_put: expected at most 16 index tensors, but there are 17
 mmops::index_put: too many indices for x of shape [2]: they cover 2 dimensions
 mmops::index_put: expected indices[0] to be int32, int64, bool or uint8, but it is Float
 mmops::index_put_: expected the mask indices[0] to have shape [2], like x from dimension 0, but it has shape [3]

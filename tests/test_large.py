@@ -1,4 +1,6 @@
-"""Offsets past 32 bits."""
+"""Each family just below and just above 2^31 and 2^32 elements."""
+
+import math
 
 import pytest
 import torch
@@ -6,41 +8,133 @@ import torch
 import torch_mmops as mm
 
 pytestmark = pytest.mark.large
-WIDTH = 4096
+
+WIDTH = 4112  # aligned, but no power of two: a row straddles each limit
+PIECE = 2**28  # of elements to compare at a time
 
 
-@pytest.mark.parametrize("last", [2**19, 2**20], ids=["past 2^31", "past 2^32"])
-def test_the_last_row(device, last):
-    x = torch.zeros(last + 1, WIDTH, dtype=torch.int8, device=device)
-    row = (torch.arange(WIDTH, device=device) % 61).to(torch.int8)[None]
-    index = torch.tensor([last], dtype=torch.int32, device=device)
-    mask = torch.arange(last + 1, device=device) == last
-
-    mm.index_put_(x, [index], row)
-    assert torch.equal(x[last:], row)
-    assert torch.equal(mm.gather_rows(x, index), row)
-    assert torch.equal(mm.masked_select_rows(x, mask, 1), row)
-    assert torch.equal(mm.segment_reduce(x, torch.cat([index - 5000, index + 1])), row)
-    mm.masked_scatter_rows_(x, mask, row, accumulate=True)
-    assert torch.equal(x[last:], 2 * row)
-
-    plan = mm.route_plan(mask, 2)
-    assert torch.equal(mm.dispatch(x, plan)[last:], 2 * row)
-    assert torch.equal(mm.combine(x, plan)[last:], 2 * row)
-    assert torch.equal(mm.split_rows(x, plan)[1], 2 * row)
-
-    flat, end = x.view(-1), torch.tensor([-1, -1], device=device)
-    mm.index_put_(flat, [end], flat.new_ones(()), accumulate=True)
-    assert flat[-1] == 2 * row[0, -1] + 2
+@pytest.fixture(autouse=True)
+def release_memory():
+    yield
+    torch.cuda.empty_cache()
 
 
-def test_one_row_past_32_bits(device):
-    x = torch.zeros(1, 2**32 + 5, dtype=torch.int8, device=device)
-    x[0, -3:] = 7
-    assert mm.gather_rows(x, torch.zeros(1, dtype=torch.int32, device=device))[0, -5:].tolist() == [
-        0,
-        0,
-        7,
-        7,
-        7,
-    ]
+@pytest.fixture(
+    params=[(2**31, -1), (2**31, 1), (2**32, -1), (2**32, 1)],
+    ids=["below-2^31", "above-2^31", "below-2^32", "above-2^32"],
+)
+def near(request):
+    """How many rows of a width come just below the limit, or end a few rows above it."""
+    limit, side = request.param
+    return lambda width: (limit - 1) // width if side < 0 else limit // width + 3
+
+
+def ramp(device, *shape):
+    """Bytes with a prime period, so that an offset that wraps at a power of two reads the wrong one."""
+    count, period = math.prod(shape), torch.arange(251, device=device).to(torch.int8).repeat(4096)
+    return period.repeat(count // len(period) + 1)[:count].view(shape)
+
+
+def assert_equal(actual, expected):
+    assert actual.shape == expected.shape
+    rows = max(PIECE // actual[0].numel(), 1)
+    assert all(map(torch.equal, actual.split(rows), expected.split(rows)))
+
+
+def assert_rows(actual, x, index, times=1):
+    """`actual` is `times * x[index]`."""
+    assert len(actual) == len(index)
+    for got, rows in zip(actual.split(PIECE // WIDTH), index.split(PIECE // WIDTH), strict=True):
+        assert torch.equal(got.view(torch.int64), x.index_select(0, rows).mul_(times).view(torch.int64))
+
+
+def sample(device, near):
+    return ramp(device, near(WIDTH), WIDTH), torch.arange(near(WIDTH), dtype=torch.int32, device=device)
+
+
+def test_routing(device, near):
+    x, tokens = sample(device, near)
+    plan = mm.route_plan(tokens == 0, 2)
+    packed = mm.dispatch(x, plan)
+    assert_rows(packed, x, tokens.roll(-1))
+    assert_rows(mm.combine(packed, plan), x, tokens)
+    assert_rows(mm.combine(packed, plan, base=x), x, tokens, times=2)
+    del packed
+    parts = mm.split_rows(x, plan)
+    assert_rows(parts[0], x, tokens[1:])
+    assert_rows(mm.join_rows(parts, plan), x, tokens)
+
+
+def test_modality(device, near):
+    x, tokens = sample(device, near)
+    mask = tokens > 0
+    assert_rows(mm.masked_select_rows(x, mask), x, tokens[1:])
+    out = mm.masked_scatter_rows(x, mask, x[:-1])
+    assert_rows(out, x, (tokens - 1).clamp(min=0))
+    mm.masked_scatter_rows_(out, mask, x[:-1], accumulate=True)
+    assert_rows(out[1:], x, tokens[:-1], times=2)
+
+    text, ranks = x.new_zeros(1, WIDTH), mm.text_image_index(mask)
+    mm.text_image_gather_scatter(x, text, out, mask, *ranks, True)
+    assert_rows(out[:-1], x, tokens[1:])
+    back = torch.zeros_like(x)
+    mm.text_image_gather_scatter(back, text, out, mask, *ranks, False)
+    assert_rows(back, x, tokens)
+
+
+def test_segments(device, near):
+    x, rows = sample(device, near)
+    backwards, ends = rows.flip(0), torch.tensor([0, len(x)], device=device)
+    total = sum(piece.sum(0, dtype=torch.int8) for piece in x.split(PIECE // WIDTH))
+    assert torch.equal(mm.segment_reduce(x, ends)[0], total)
+    assert_rows(mm.segment_reduce(x, torch.arange(len(x) + 1, device=device), backwards), x, backwards)
+    out = mm.gather_rows(x, backwards)
+    assert_rows(out, x, backwards)
+    mm.grouped_scatter_add_(out, x, torch.ones_like(rows)[None], backwards.view(1, -1, 1))
+    assert_rows(out, x, backwards, times=2)
+
+
+def test_indexing(device, near):
+    x, rows = sample(device, near)
+    out = mm.index_put_(torch.zeros_like(x), [-1 - rows], x)
+    assert_rows(out, x, rows.flip(0))
+    assert_rows(mm.index_put(out, [rows.flip(0)], x, accumulate=True), x, rows.flip(0), times=2)
+
+
+def test_rows_of_one_element(device, near):
+    x = ramp(device, near(1))
+    last, tail = torch.arange(len(x) - 1000, len(x), device=device), x[-1000:].clone()
+    assert torch.equal(mm.gather_rows(x, last), tail)
+    assert mm.segment_reduce(x, last[[0, -1]] + 1).item() == tail[1:].sum(dtype=torch.int8).item()
+    mm.index_put_(x, [last.repeat(2)], tail.repeat(2), accumulate=True)
+    assert torch.equal(x[-1000:], 3 * tail)
+    mm.index_put_(x, [last - len(x)], tail)
+    assert torch.equal(x[-1000:], tail)
+
+
+def test_one_row(device, near):
+    x = ramp(device, 1, near(1))
+    assert_equal(mm.gather_rows(x, torch.zeros(1, dtype=torch.int32, device=device))[0], x[0])
+
+
+def test_the_longest_mask(device):
+    x, src = torch.zeros(2**31 - 1, dtype=torch.int8, device=device), ramp(device, 5000)
+    mask = torch.zeros_like(x, dtype=torch.bool)
+    mask[-5000:] = True
+    assert torch.equal(mm.masked_scatter_rows_(x, mask, src)[-5000:], src)
+    assert torch.equal(mm.masked_select_rows(x, mask, 5000), src)
+
+
+def test_permute(device, near):
+    x = ramp(device, near(2), 2)
+    for column, row in enumerate(mm.permute(x, [1, 0])):
+        assert_equal(row, x[:, column])
+
+
+@pytest.mark.parametrize("inner", [2, None], ids=["short-rows", "long-rows"])
+def test_unstack_and_stack(device, near, inner):
+    x = ramp(device, near(2 * inner), 2, inner) if inner else ramp(device, 1, 2, near(2))
+    parts = mm.unstack(x, 1)
+    for i in range(2):
+        assert_equal(parts[i].squeeze(), x[:, i].squeeze())
+    assert_equal(mm.stack(parts, 1).flatten(), x.flatten())

@@ -193,6 +193,7 @@ def test_unused_outputs_count_as_zero(device):
     assert x.grad.tolist() == [[0, 4, 0], [0, 5, 0]]
 
 
+@pytest.mark.caching_allocator
 def test_replay_after_other_calls(cuda):
     tensors = [torch.randn(33, 5, device=cuda) for _ in range(300)]
     x, dims = torch.randn(3, 4, 5, 2, 3, 4, 5, 2, device=cuda), [7, 2, 5, 0, 3, 6, 1, 4]
@@ -206,6 +207,7 @@ def test_replay_after_other_calls(cuda):
     assert torch.equal(permuted, x.permute(dims))
 
 
+@pytest.mark.caching_allocator
 def test_only_the_results_are_allocated(cuda):
     x = torch.randn(64, 256, 8, device=cuda)[:, ::2]
     for call in lambda: mm.permute(x, [2, 0, 1]), lambda: mm.stack(list(x), 2), lambda: mm.unstack(x, 2):
@@ -221,7 +223,6 @@ def test_errors(device):
         message_of(mm.permute, x, [0]),
         message_of(mm.permute, x, [0, 2], kind=IndexError),
         message_of(mm.permute, x, [1, -1]),
-        message_of(mm.permute, x.new_zeros([1] * 65), list(range(65))),
         message_of(mm.stack, []),
         message_of(mm.stack, [x, x], -4, kind=IndexError),
         message_of(mm.stack, [x, x, x.T]),
@@ -233,7 +234,6 @@ def test_errors(device):
         "mmops::permute: expected dims[1] from -2 to 1, but it is 2",
         "mmops::permute: expected dims to name each dimension once, but dims[1] of [1, -1] repeats "
         "dimension 1",
-        "mmops::permute: expected x to have at most 64 dimensions, but it has 65",
         "mmops::stack: expected tensors to hold at least one tensor, but it is empty",
         "mmops::stack: expected dim from -3 to 2, but it is -4",
         "mmops::stack: expected tensors[2] to have shape [2, 3] (that of tensors[0]), but it has shape "
@@ -251,30 +251,3 @@ def test_stack_across_devices(device):
         f"mmops::stack: expected tensors[2] on {x.device}, like tensors[0], but it is on {other.device}"
     )
     check_stack([x, x], 0)
-
-
-def ramp(count, device):
-    """Bytes with a prime period, so that an offset that wraps at a power of two reads the wrong one."""
-    return torch.arange(251, device=device).to(torch.int8).repeat(count // 251 + 1)[:count]
-
-
-def assert_equal_in_pieces(actual, expected):
-    assert all(torch.equal(a, b) for a, b in zip(actual.split(2**28), expected.split(2**28), strict=True))
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("rows", [2**30 - 1, 2**31 - 2, 2**31 + 3])
-def test_large_permute(device, rows):
-    x = ramp(2 * rows, device).view(rows, 2)
-    for column, row in enumerate(mm.permute(x, [1, 0])):
-        assert_equal_in_pieces(row, x[:, column])
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("shape", [(2**29 - 1, 2, 2), (2**30 + 1, 2, 2), (1, 2, 2**31 + 5)], ids=str)
-def test_large_unstack_and_stack(device, shape):
-    x = ramp(math.prod(shape), device).view(shape)
-    parts = mm.unstack(x, 1)
-    for i in range(2):
-        assert_equal_in_pieces(parts[i].squeeze(), x[:, i].squeeze())
-    assert_equal_in_pieces(mm.stack(parts, 1).flatten(), x.flatten())

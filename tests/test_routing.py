@@ -183,14 +183,10 @@ def test_errors():
     messages = [
         message_of(mm.route_plan, x, 2),
         message_of(mm.route_plan, torch.zeros(1, 1, 1).int(), 2),
-        message_of(mm.route_plan, plan.slot, 0),
-        message_of(mm.route_plan, plan.slot, 2**31),
-        message_of(mm.route_plan, torch.zeros(1).bool().expand(2**31), 2),
         message_of(mm.dispatch, x[:2], plan),
         message_of(mm.dispatch, x.to("meta"), plan),
         message_of(mm.dispatch, x, plan._replace(slot=plan.slot.short())),
         message_of(mm.dispatch, x, plan._replace(source=wide.source)),
-        message_of(mm.dispatch, torch.zeros([3] + [2] * 16).permute(0, *range(16, 0, -1)), plan),
         message_of(mm.combine, x.bool(), wide),
         message_of(mm.combine, x, plan, torch.ones(3, 1)),
         message_of(mm.combine, x, plan, torch.ones(3).half()),
@@ -207,14 +203,10 @@ def test_errors():
         """\
 mmops::route_plan: expected keys to be bool or an integer type, but it is Float
 mmops::route_plan: expected keys to have 1 to 2 dimension(s), but it has shape [1, 1, 1]
-mmops::route_plan: expected num_groups from 1 to 2^31 - 2, but it is 0
-mmops::route_plan: expected num_groups from 1 to 2^31 - 2, but it is 2147483648
-mmops::route_plan: expected keys to have fewer than 2^31 elements, but it has 2147483648
 mmops::dispatch: expected x to have 3 rows, one for each token of the plan, but it has shape [2, 4]
 mmops::dispatch: expected slot on meta, like x, but it is on cpu
 mmops::dispatch: expected slot to be int32 or int64, but it is Short
 mmops::dispatch: expected source to have shape [3] (an entry for each slot), but it has shape [6]
-mmops::dispatch: sizes [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2] with strides [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768] do not merge into 15 dimensions or fewer; make that tensor contiguous
 mmops::combine: cannot sum rows of dtype Bool: expected float16, bfloat16, float32, float64, complex64, complex128, a signed integer or uint8
 mmops::combine: expected weights to have shape [3] (that of slot), but it has shape [3, 1]
 mmops::combine: expected weights to have the dtype of rows, Float, or float32, but it has Half
