@@ -2,20 +2,26 @@
 PREFIX := $(or $(VIRTUAL_ENV),$(CONDA_PREFIX),$(CURDIR)/.venv)
 PYTHON := $(PREFIX)/bin/python
 INSTALL := $(PYTHON) -m pip install
+WORKERS := --numprocesses auto --maxprocesses 8
 CSRC = $(shell find csrc -type f)
 # The torch to install if the environment has none.
 TORCH ?= torch>=2.11
 export PATH := $(PREFIX)/bin:$(PATH)
 
-.PHONY: demo test bench lint format toolchain
+.PHONY: demo test sanitize-cpu sanitize-cuda bench lint format test-build toolchain
 
 demo: toolchain
 	$(INSTALL) --no-build-isolation --editable .
 	$(PYTHON) -m torch_mmops
 
-test: toolchain
-	$(INSTALL) --no-build-isolation --editable '.[test]'
-	$(PYTHON) -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+test: test-build
+	$(PYTHON) -m pytest $(WORKERS) $(ARGS)
+
+sanitize-cpu: test-build
+	tools/sanitize_cpu.sh $(WORKERS) $(ARGS)
+
+sanitize-cuda: test-build
+	$(PYTHON) tools/sanitize_cuda.py $(WORKERS) $(ARGS)
 
 bench: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[transformers]'
@@ -32,6 +38,9 @@ format:
 	ruff check --fix-only .
 	ruff format .
 	clang-format -i $(CSRC)
+
+test-build: toolchain
+	$(INSTALL) --no-build-isolation --editable '.[test]'
 
 toolchain: $(PYTHON)
 	$(INSTALL) --quiet '$(TORCH)' numpy ninja 'setuptools>=77'

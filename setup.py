@@ -10,6 +10,7 @@ from torch.utils import cpp_extension
 
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+SANITIZE = os.environ.get("MMOPS_SANITIZE") == "1"  # for tools/sanitize_cpu.sh
 
 if torch.__version__ < (2, 11):
     raise SystemExit(f"torch_mmops needs torch 2.11 or newer, but this environment has {torch.__version__}")
@@ -29,7 +30,7 @@ def has_headers(folder: Path) -> bool:
     return any(any(folder.glob(f"{where}/cuda_runtime.h")) for where in ("include", "targets/*/include"))
 
 
-TOOLKIT = find_toolkit()
+TOOLKIT = None if SANITIZE else find_toolkit()
 
 
 def files(*patterns: str) -> list[str]:
@@ -40,11 +41,16 @@ def extension() -> Extension:
     sources = files("ops/*.cpp", "cpu/*.cpp", "common/*.cpp")
     # Without -fopenmp, at::parallel_for runs on one thread. No -std: torch passes the one it was built with.
     cxx = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS"]
+    link = ["-fopenmp", "-s"]
+    if SANITIZE:
+        link = ["-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+        # Python's own flags make signed overflow wrap, which would hide it from UBSan.
+        cxx += [*link, "-O1", "-g1", "-fno-wrapv", "-fstrict-overflow", "-fno-omit-frame-pointer"]
     options = {
         "name": "torch_mmops._C",
         "include_dirs": [str(Path("csrc").resolve())],
         "depends": files("**/*.h", "**/*.cuh"),
-        "extra_link_args": ["-fopenmp", "-s"],
+        "extra_link_args": link,
         "py_limited_api": True,  # it is loaded with torch.ops.load_library, and uses no Python API at all
     }
     if TOOLKIT is None:
@@ -72,7 +78,8 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
 
     def finalize_options(self) -> None:
         super().finalize_options()
-        self.build_temp = f"build/torch-{torch.__version__}"  # kept, so that a reinstall is incremental
+        # Kept, so that a reinstall is incremental.
+        self.build_temp = f"build/torch-{torch.__version__}{'-sanitized' if SANITIZE else ''}"
 
     def run(self) -> None:
         super().run()
