@@ -8,7 +8,7 @@ CSRC = $(shell find csrc -type f)
 TORCH ?= torch>=2.11
 export PATH := $(PREFIX)/bin:$(PATH)
 
-.PHONY: demo test sanitize-cpu sanitize-cuda bench lint format test-build toolchain
+.PHONY: demo test sanitize-cpu sanitize-cuda check-packaging bench lint format test-build toolchain
 
 demo: toolchain
 	$(INSTALL) --no-build-isolation --editable .
@@ -22,6 +22,9 @@ sanitize-cpu: test-build
 
 sanitize-cuda: test-build
 	$(PYTHON) tools/sanitize_cuda.py $(WORKERS) $(ARGS)
+
+check-packaging:
+	tools/check_packaging.sh '$(TORCH)'
 
 bench: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[transformers]'
