@@ -65,6 +65,14 @@ def test_rows_of_a_differentiated_gather(device):
     )
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_entries_of_a_sorted_index_put(device, deterministic, accumulate):
+    x, index = torch.zeros(2, dtype=torch.int8, device=device), zeros(device, 2**40, dtype=torch.int32)
+    assert message_of(mm.index_put_, x, [index], zeros(device), accumulate) == (
+        f"mmops::index_put_: cannot sort {2**40} keys: expected fewer than 2^31"
+    )
+
+
 def test_entries_times_cells_of_a_sorted_index_put(device):
     x = torch.zeros(2**13, dtype=torch.int8, device=device).as_strided([2**11] * 4, [1] * 4)
     indices = [zeros(device, 2**20, dtype=torch.int32)] * 4

@@ -150,6 +150,7 @@ void Indexer::move(const Tensor& x, const Tensor& values, bool is_put) {
   route.is_put = is_put;
   Tensor superseded;
   if (is_put && is_deterministic()) {
+    check_sortable(op_, route.locator.entries, route.locator.cells);
     superseded = find_superseded(op_, *backend_, locate(route.locator), route.locator.cells);
     route.superseded = superseded.data_ptr<bool>();
   }
@@ -164,6 +165,7 @@ void Indexer::add(const Tensor& x, const Tensor& values, bool allow_atomics) {
   if (needs_no_sort && ScatterAdd::supports(job.dtype) && job.row_bytes <= kMostScatterAddBytes)
     return backend_->scatter_add(job);
 
+  check_sortable(op_, job.locator.entries, job.locator.cells);
   const Tensor cells = locate(job.locator);
   const SortKeys keys{op_.labels(cells), KeyKind::kGroup, job.locator.cells};
   const Tensor sorted = sorted_entries(op_, *backend_, keys);

@@ -2,14 +2,18 @@
 
 namespace mmops {
 
+void check_sortable(const Op& op, int64_t count, int64_t groups) {
+  TORCH_CHECK(count <= kMaxKeys, op, "cannot sort ", count, " keys: expected fewer than 2^31");
+  TORCH_CHECK(bit_width(groups) + bit_width(count) <= 64, op, "cannot sort ", count, " keys into ", groups,
+              " groups: the two counts together must fit in 64 bits");
+}
+
 void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortOutputs& outputs) {
   // Only the bits in use are sorted, in digits of equal width.
   const int key_bits = std::max(bit_width(keys.groups), 1);
   const int passes = ceil_div(key_bits, kMaxDigitBits), digit_bits = ceil_div(key_bits, passes);
   const int64_t count = keys.labels.count;
-  TORCH_CHECK(count <= kMaxKeys, op, "cannot sort ", count, " keys: expected fewer than 2^31");
-  TORCH_CHECK(key_bits + keys.format().position_bits <= 64, op, "cannot sort ", count, " keys into ",
-              keys.groups, " groups: the two counts together must fit in 64 bits");
+  check_sortable(op, count, keys.groups);
 
   SortPass pass{keys.labels, keys.kind, keys.groups, keys.format(), 0, digit_bits};
   Tensor scratch;

@@ -20,6 +20,9 @@ struct SortOutputs {
   CountCheck check;
 };
 
+// Refuses a sort that is past the limits. For callers that would do much work before `sort_keys` does.
+void check_sortable(const Op& op, int64_t count, int64_t groups);
+
 void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortOutputs& outputs);
 
 // The keys and their positions, sorted, as `keys.format()` packs them.
