@@ -104,10 +104,11 @@ def shard_rows(tensor):
     return distribute_tensor(tensor, mesh(), [placement], src_data_rank=None)
 
 
-def run_sharded(position):
+def run_sharded(position, distributes_indices=False):
     entry = ENTRIES[position]
     args = with_grad(entry.sample(Maker("cpu", n=6, row=ROW)))
-    sharded = with_grad(tree_map(lambda x: shard_rows(x.detach()) if is_data(x) else x, args))
+    is_distributed = torch.is_tensor if distributes_indices else is_data
+    sharded = with_grad(tree_map(lambda x: shard_rows(x.detach()) if is_distributed(x) else x, args))
     expected = entry.pure(*args)
     upstream = [y.detach().cos() for y in expected]
     with CommDebugMode() as communication:
@@ -126,6 +127,12 @@ def run_sharded(position):
 )
 def test_sharded_rows_need_no_communication(on_each_rank, position):
     on_each_rank(run_sharded, position)
+
+
+@pytest.mark.parametrize("name", ["segment_reduce-min", "grouped_scatter_add"])
+def test_indices_may_be_distributed_too(on_each_rank, name):
+    """These are the ops whose backward makes indices of its own."""
+    on_each_rank(run_sharded, list(map(str, ENTRIES)).index(name), True)
 
 
 def route_sharded_tokens():

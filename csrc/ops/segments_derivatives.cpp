@@ -1,4 +1,3 @@
-#include <ATen/ops/arange.h>
 #include <ATen/ops/where.h>
 
 #include "ops/autograd.h"
@@ -21,6 +20,11 @@ Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights) {
 }
 
 namespace {
+
+// `arange(end)`, of the same class as `like`: a DTensor does not mix with a plain tensor.
+Tensor range_like(In like, const SymInt& end, at::ScalarType dtype) {
+  return like.new_empty_symint(end, like.options().dtype(dtype)).fill_(1).cumsum(0, dtype).sub(1);
+}
 
 Tensor gather_rows(In x, In index) {
   const Tensor out = below_autograd(ops::gather_rows, x, index);
@@ -96,8 +100,7 @@ Tensor spread_over_ties(In values, In offsets, In index, In rivals, In own) {
   const Tensor ids = segment_ids_of(offsets, index, rows);
   if (!index.defined()) {
     // Each row is then a segment of its own, which is empty outside the offsets.
-    const Tensor own_offsets =
-        at::arange(rows + 1, offsets.options().dtype(at::kLong)).clamp(offsets[0], offsets[-1]);
+    const Tensor own_offsets = range_like(offsets, rows + 1, at::kLong).clamp(offsets[0], offsets[-1]);
     return ops::reduce_ties(values, own_offsets, ids, own, rivals, /*share=*/false);
   }
   const auto [row_offsets, source] = group_by(at::where(ids.ge(0), index, -1), rows);
@@ -162,9 +165,11 @@ constexpr const char* kGroupedName = "MmopsGroupedScatterAddBackward";
 Tensors grouped_adjoint(const Backward& b) {
   const auto [counts, groups] = b.tensors<2>();
   if (!b.needs[1]) return {b.grad(), {}};
-  const auto range = [options = groups.options()](const SymInt& end) { return at::arange(end, options); };
-  const Tensor is_used = range(groups.sym_size(2)).lt(counts.unsqueeze(2));
-  const Tensor segments = at::where(is_used, range(groups.sym_size(1)).unsqueeze(1), -1);
+  const auto range = [](In like, int64_t dim) {
+    return range_like(like, like.sym_size(dim), like.scalar_type());
+  };
+  const Tensor is_used = range(groups, 2).lt(counts.unsqueeze(2));
+  const Tensor segments = at::where(is_used, range(groups, 1).unsqueeze(1), -1);
   return {b.grad(), scatter_sum(b.grad(), segments.flatten(), groups.flatten(), b.size())};
 }
 
