@@ -28,8 +28,8 @@ check() {
 git clone --quiet --no-checkout "$repository" source
 git -C source checkout --quiet "$commit"
 new_environment
-env/bin/pip install --quiet build
-env/bin/python -m build --sdist --outdir dist source > build.log
+env/bin/pip install --quiet build ninja 'setuptools>=77'
+env/bin/python -m build --no-isolation --sdist --outdir dist source > build.log
 env/bin/pip wheel --quiet --no-deps --wheel-dir dist ./source
 rm -rf source
 
