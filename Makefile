@@ -27,7 +27,7 @@ check-packaging:
 	tools/check_packaging.sh '$(TORCH)'
 
 bench: toolchain
-	$(INSTALL) --no-build-isolation --editable '.[transformers]'
+	$(INSTALL) --no-build-isolation --editable '.[bench]'
 	$(PYTHON) -m benchmarks $(ARGS)
 
 lint: toolchain

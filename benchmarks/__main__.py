@@ -11,15 +11,15 @@ from types import ModuleType
 
 import torch
 
-from benchmarks import report
+from benchmarks import report, sweep
 from benchmarks.case import Case, Setting
 from benchmarks.cases import TABLES, layout
 from benchmarks.measure import compile_peer, measure
 from benchmarks.precompile import precompile
 
 CPU_MEAN_SPEEDUP = 1.5
-MODELS = ["ernie", "experts", "training"]  # modules with a `run`, for CUDA only
-CHOICES = [*TABLES, "transposes", *MODELS]
+SCRIPTS = ["scaling", "ernie", "experts", "training"]  # modules with a `run`, for CUDA only
+CHOICES = [*TABLES, "transposes", "sweep", *SCRIPTS]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -33,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument("--seed", type=int, default=0, help="of the sweep's cases")
     parser.add_argument("--no-inductor", action="store_true", help="skip compiling each peer, which is slow")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile the peers beforehand")
     parser.add_argument("--output", type=Path, default=report.RESULTS, metavar="FOLDER", help="for the JSON")
@@ -62,20 +63,26 @@ def run_table(table: str, cases: list[Case], arguments: argparse.Namespace) -> b
         share = statistics.geometric_mean(result["share"] for result in results)
         missed = [f"{layout.TRANSPOSES_MEAN_BAR}% of copy"] if share < layout.TRANSPOSES_MEAN_BAR else []
         print(f"geometric mean: {share:.1f}% of copy: {report.verdict(missed)}")
+    summary: dict[str, float] = {"mean_speedup": mean}
+    if table == "sweep":
+        summary |= {"seed": arguments.seed, "median_share": statistics.median(r["share"] for r in results)}
+        is_missed = device == "cuda" and summary["median_share"] < sweep.MEDIAN_SHARE
+        missed = [f"{sweep.MEDIAN_SHARE}% of copy"] if is_missed else []
+        print(f"median: {summary['median_share']:.1f}% of copy: {report.verdict(missed)}")
     # A selection must not replace the record of a whole table.
     name = f"{table}-{device}{'-selected' if arguments.select else ''}.json"
-    report.write(arguments.output / name, device, {"mean_speedup": mean, "cases": results})
+    report.write(arguments.output / name, device, summary | {"cases": results})
     return not missed and not any(result["missed"] for result in results)
 
 
-def model_module(model: str) -> ModuleType:
-    return importlib.import_module(f"benchmarks.{model}")  # late, since it imports transformers
+def script_module(script: str) -> ModuleType:
+    return importlib.import_module(f"benchmarks.{script}")  # late, since it may import transformers
 
 
-def run_model(model: str, arguments: argparse.Namespace) -> bool:
-    print(f"\n{model} on {report.hardware('cuda')}")
-    results = model_module(model).run(inductor=not arguments.no_inductor)
-    report.write(arguments.output / f"{model}-cuda.json", "cuda", {"cases": results})
+def run_script(script: str, arguments: argparse.Namespace) -> bool:
+    print(f"\n{script} on {report.hardware('cuda')}")
+    results = script_module(script).run(inductor=not arguments.no_inductor)
+    report.write(arguments.output / f"{script}-cuda.json", "cuda", {"cases": results})
     return not any(result["missed"] for result in results)
 
 
@@ -83,26 +90,29 @@ def main() -> int:
     arguments = parse_arguments()
     if arguments.device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    tables = TABLES | {"transposes": layout.transposes(arguments.transposes) if arguments.transposes else []}
+    tables = TABLES | {
+        "transposes": layout.transposes(arguments.transposes) if arguments.transposes else [],
+        "sweep": sweep.draw_cases(arguments.seed),
+    }
     names = arguments.tables or CHOICES
-    models = [
-        n for n in names if n in MODELS and arguments.device == "cuda" and re.search(arguments.select, n)
+    scripts = [
+        n for n in names if n in SCRIPTS and arguments.device == "cuda" and re.search(arguments.select, n)
     ]
     selected = {
         name: cases
         for name in names
         if (cases := [case for case in tables.get(name, []) if re.search(arguments.select, case.name)])
     }
-    if not selected and not models:
+    if not selected and not scripts:
         sys.exit(f"nothing that runs on {arguments.device} matches")
     if arguments.jobs > 1 and arguments.device == "cuda" and not arguments.no_inductor:
-        jobs = [job for name in models for job in getattr(model_module(name), "COMPILES", [])]
+        jobs = [job for name in scripts for job in getattr(script_module(name), "COMPILES", [])]
         jobs += [
             partial(compile_peer, case) for cases in selected.values() for case in cases if case.compiles
         ]
         precompile(jobs, arguments.jobs)
     met = [run_table(name, cases, arguments) for name, cases in selected.items()]
-    met += [run_model(name, arguments) for name in models]
+    met += [run_script(name, arguments) for name in scripts]
     return 0 if all(met) else 1
 
 

@@ -13,9 +13,10 @@ class Setting:
     """Where the cases run. The CPU runs them at a sixteenth of the size."""
 
     device: str
+    scale: float = 1.0
 
     def scaled(self, size: int) -> int:
-        return size if self.device == "cuda" else max(size // 16, 1)
+        return max(int(size * self.scale) // (1 if self.device == "cuda" else 16), 1)
 
     def randn(self, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         if dtype.is_floating_point:
@@ -52,3 +53,7 @@ class Case:
 
 def size_of(*tensors: Tensor) -> int:
     return sum(tensor.nbytes for tensor in tensors)
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

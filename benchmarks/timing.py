@@ -10,6 +10,7 @@ import torch
 BATCHES = 5
 BATCH_SECONDS = {"cuda": 0.01, "cpu": 0.05}
 CALLS_PER_GRAPH = 10
+SLOW_SECONDS = {"cuda": 0.1, "cpu": 1.0}  # a peer that stalls for longer is timed once
 
 
 def _seconds(call: Callable[[], Any], calls: int, device: str) -> float:
@@ -24,16 +25,19 @@ def _seconds(call: Callable[[], Any], calls: int, device: str) -> float:
 
 def call_times(calls: dict[str, Callable[[], Any]], device: str) -> dict[str, float]:
     """Back-to-back calls, with the host's cost. The batches take turns, so that a drift touches all alike."""
-    counts = {}
+    counts, times = {}, {}
     for name, call in calls.items():
-        _seconds(call, 2, device)
-        counts[name] = max(int(BATCH_SECONDS[device] / _seconds(call, 2, device)), 2)
+        call()
+        times[name] = _seconds(call, 1, device)
+        if times[name] < SLOW_SECONDS[device]:
+            counts[name] = max(int(BATCH_SECONDS[device] / _seconds(call, 2, device)), 2)
     rounds: list[dict[str, float]] = [{} for _ in range(BATCHES)]
     for seconds in rounds:
-        for name, call in calls.items():
-            call()  # takes the caches and the heap back from the one before
-            seconds[name] = _seconds(call, counts[name], device)
-    return {name: 1e6 * statistics.median(seconds[name] for seconds in rounds) for name in calls}
+        for name, count in counts.items():
+            calls[name]()  # takes the caches and the heap back from the one before
+            seconds[name] = _seconds(calls[name], count, device)
+    times |= {name: statistics.median(seconds[name] for seconds in rounds) for name in counts}
+    return {name: 1e6 * seconds for name, seconds in times.items()}
 
 
 def call_time(call: Callable[[], Any], device: str) -> float:

@@ -67,7 +67,7 @@ def add(skew: str, dtype: torch.dtype, atomics: bool, setting: Setting) -> Work:
     x, values = (setting.randn(setting.scaled(rows), 2048, dtype=dtype) for rows in (152064, 32768))
     index = draw_keys(skew, len(values), len(x), setting.device)
     if skew == "hot row":
-        index[torch.rand(len(index), device=x.device) < 0.75] = len(x) // 2
+        index[index == 0] = len(x) // 2
     return put(x, [index], values, size_of(values) + 2 * len(index.unique()) * size_of(x[0]), True, atomics)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import bfloat16, float32, uint8
 
 import torch_mmops as mm
-from benchmarks.case import Case, Setting, Work, size_of
+from benchmarks.case import Case, Setting, Work, name_of, size_of
 
 
 def scaled_shape(shape: list[int], setting: Setting) -> list[int]:
@@ -73,10 +73,6 @@ STACKS = [
     (1024, [32, 2560], 0, bfloat16, 92),
     (4, [64, 128], 0, bfloat16, None),
 ]
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 CASES = [

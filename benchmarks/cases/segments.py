@@ -7,13 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_mmops as mm
-from benchmarks.case import Case, Setting, Work, size_of
+from benchmarks.case import Case, Setting, Work, name_of, size_of
 
 
 def draw_keys(skew: str, count: int, segments: int, device: str) -> Tensor:
+    """Uniform, or with weight 1/m for segment m, or with three quarters of them in the first."""
     if skew == "zipf":
         return torch.multinomial(1 / torch.arange(1, segments + 1, device=device), count, replacement=True)
-    return torch.randint(segments, (count,), device=device)
+    keys = torch.randint(segments, (count,), device=device)
+    return keys * (torch.rand(count, device=device) >= 0.75) if skew == "hot row" else keys
 
 
 def index_add(x: Tensor, keys: Tensor, segments: int) -> Tensor:
@@ -92,7 +94,7 @@ WORKLOADS = {
 
 
 def label(skew: str, count: int, segments: int, width: int, dtype: torch.dtype) -> str:
-    return f"{skew} {count} into {segments} x {width} {str(dtype).removeprefix('torch.')}"
+    return f"{skew} {count} into {segments} x {width} {name_of(dtype)}"
 
 
 CASES = [
