@@ -163,6 +163,18 @@ def test_the_same_bits_every_time(device, width):
     assert all(torch.equal(mm.index_put(x, [index], values, True), first) for _ in range(20))
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.int8, torch.int16, torch.float16, torch.float32], ids=str
+)
+def test_scalars_add_up_in_runs_of_any_length(device, deterministic, dtype):
+    """Small values ride through the sort. Runs of up to 128 are summed in one way, and longer ones in another."""
+    lengths = torch.tensor([1, 127, 0, 128, 129, 2, 9000, 3])
+    index = torch.arange(8).repeat_interleave(lengths)[torch.randperm(int(lengths.sum()))]
+    x, values = torch.randint(-1, 2, (8,)).to(dtype), torch.randint(-1, 2, (len(index), 3)).to(dtype)
+    out = mm.index_put(x.to(device), [index.to(device)], values.to(device)[:, 1], accumulate=True)
+    assert torch.equal(out.cpu(), x.long().index_add(0, index, values[:, 1].long()).to(dtype))
+
+
 def test_racing_writes_keep_elements_whole(device):
     values = torch.tensor([0, -1], dtype=torch.int16, device=device).repeat(5000)[:, None].repeat(1, 35)
     x = put(torch.ones(2, 35, dtype=torch.int16), [[1] * len(values)], values, device=device)

@@ -22,8 +22,10 @@ def ints(values, device):
         st.sampled_from([0, 0, 1, 5, 127, 128, 129, 256, 257, 513, 1025, 4300, 9000]), min_size=1, max_size=8
     ),
     start=st.sampled_from([0, 1, 128, 700]),
-    width=st.sampled_from([1, 3, 8, 24, 80, 130, 520]),
-    dtype=st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int16]),
+    width=st.sampled_from([1, 3, 8, 24, 37, 80, 130, 520, 1031]),
+    dtype=st.sampled_from(
+        [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int16, torch.int8]
+    ),
     reduce=st.sampled_from(["sum", "mean", "max", "min"]),
     indexed=st.booleans(),
 )
@@ -138,6 +140,22 @@ def test_scratch_is_a_small_part_of_the_input(cuda):
     before = torch.cuda.memory_allocated()
     mm.segment_reduce(x, offsets)
     assert torch.cuda.max_memory_allocated() - before < 0.05 * x.nbytes
+
+
+@pytest.mark.parametrize("width", [1, 8, 9])
+def test_an_extreme_reads_zero_for_a_bad_index(cuda, width):
+    x, offsets, index = torch.ones(2, width, device=cuda), ints([0, 1, 3, 4], cuda), ints([7, 0, 7, 1], cuda)
+    out = mm.segment_reduce(x, offsets, index, reduce="min")
+    assert fault_of(mm.check_errors).startswith("mmops::segment_reduce: index 7")
+    assert out[:, -1].tolist() == [0, 0, 1]
+
+
+def test_a_long_segment_among_faulty_offsets_is_whole_or_empty(cuda):
+    """Its chunks find it by bisecting the offsets. Here that would lead half of them elsewhere."""
+    x = torch.ones(2000, 8, device=cuda)
+    out = mm.segment_reduce(x, ints([0, 1000, 500, 1000, 2000], cuda))
+    assert fault_of(mm.check_errors) == "mmops::segment_reduce: offsets decrease, from 1000 to 500"
+    assert out[:, 0].tolist() == [0, 0, 500, 1000]
 
 
 def test_faults(device):

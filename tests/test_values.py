@@ -64,6 +64,15 @@ def test_sizes(entry, device):
 
 
 @each_entry
+@pytest.mark.parametrize("layout", [None, "offset", "padded"])
+def test_rows_at_every_alignment(entry, cuda, layout):
+    """Odd widths start a row at each place in a sector. The last is split between blocks."""
+    for dtype in some_dtypes(entry, torch.int8, torch.bfloat16, torch.float32):
+        for n, row_bytes in (70, 36), (300, 68), (70, 164), (70, 1100), (9, 17_004):
+            check(entry, Maker(cuda, dtype, n=n, row=(row_bytes // dtype.itemsize | 1,), layout=layout))
+
+
+@each_entry
 def test_fake_results_have_the_real_strides(entry, device):
     args = entry.sample(Maker(device, row=(3, 4), layout="transposed"))
     with FakeTensorMode() as mode:

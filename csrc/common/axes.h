@@ -47,6 +47,13 @@ struct Axes {
 
   MMOPS_OUTLINED int64_t outlined_walk(int64_t position) const { return walk(position); }
 
+  // The offset of the last position.
+  int64_t reach() const {
+    int64_t sum = 0;
+    for (int axis = 0; axis < rank; ++axis) sum += (size[axis] - 1) * stride[axis];
+    return sum;
+  }
+
   // The strides from axis `first` outwards, ORed together for `access_width`.
   uint64_t stride_bits(int first = 0) const {
     uint64_t bits = 0;

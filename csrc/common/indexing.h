@@ -82,18 +82,41 @@ struct MatchMasks {
   }
 };
 
-// Writes each entry's cell: as int32 where they fit, which a sort then reads faster.
+// Writes each entry's cell.
 struct Locate {
   Locator<> locator;
-  void* cells;
-  bool is_int64;
+  int64_t* cells;
 
   MMOPS_HOST_DEVICE void operator()(int64_t entry, const Faults& faults) const {
-    const int64_t cell = locator(entry, faults);
-    if (is_int64)
-      static_cast<int64_t*>(cells)[entry] = cell;
-    else
-      static_cast<int32_t*>(cells)[entry] = cell;
+    cells[entry] = locator(entry, faults);
+  }
+};
+
+// Packs each entry for a sort by cell. A step takes several, so that their loads overlap.
+struct PackCells {
+  static constexpr int kPerStep = 4;
+  // Values this small can ride through the sort in place of their positions, and need no gather afterwards.
+  static constexpr int kMostCarriedBytes = 4;
+
+  Locator<> locator;
+  EntryFormat format;
+  uint64_t* entries;
+  Labels carried;  // optional: the bits of the values
+
+  MMOPS_HOST_DEVICE int64_t steps() const { return ceil_div(locator.entries, kPerStep); }
+
+  MMOPS_HOST_DEVICE void operator()(int64_t first, const Faults& faults) const {
+    int64_t cells[kPerStep];
+    uint32_t riders[kPerStep];
+    for (int i = 0; i < kPerStep; ++i) riders[i] = lesser(first + i * steps(), locator.entries - 1);
+    if (carried.data)
+      carried.visit([&](auto type) {
+        for (uint32_t& rider : riders) rider = carried.load<typename decltype(type)::type>(rider);
+      });
+    locator.find(first, steps(), cells, faults);
+    for (int i = 0; i < kPerStep; ++i)
+      if (const int64_t entry = first + i * steps(); entry < locator.entries)
+        entries[entry] = format.pack(cells[i] < 0 ? locator.cells : cells[i], riders[i]);
   }
 };
 
@@ -101,8 +124,7 @@ struct Locate {
 // A launch takes longer the more bytes it is passed, so a lone index tensor has an instance of its own.
 template <int kCapacity>
 struct IndexRoute : RouteTraits {
-  static constexpr bool kInPlace = true;
-  static constexpr int kLookups = kCapacity == 1 ? 1 : 2;
+  static constexpr bool kInPlace = true, kScatters = true;
 
   Rows x, values;
   bool is_put;
@@ -128,6 +150,7 @@ struct Runs : SegmentationTraits {
   int64_t segments, entries, cells;
   const uint64_t* sorted;
   EntryFormat format;
+  bool carries_values;  // if so, the entries are the rows
 
   int64_t longest() const { return entries; }
 
@@ -150,7 +173,9 @@ struct Runs : SegmentationTraits {
     return partition_point(greater<int64_t>(entry - step + 1, 0), entry - step / 2, before_run);
   }
 
-  MMOPS_HOST_DEVICE int64_t row(int64_t, int64_t entry) const { return format.position(sorted[entry]); }
+  MMOPS_HOST_DEVICE int64_t row(int64_t, int64_t entry) const {
+    return carries_values ? entry : format.position(sorted[entry]);
+  }
 };
 
 // The gradient of values that were broadcast along rows: each choice names a cell of `spread` rows.

@@ -17,8 +17,8 @@ using Route = std::variant<GatherRoute, DispatchRoute, SplitRoute, JoinRoute, Ma
 using Segmentation = std::variant<Choices, Offsets, Bins, Runs, Broadcasts>;
 
 // Independent work on each of a range of integers: `void operator()(int64_t, const Faults&) const`.
-using Step =
-    std::variant<GroupOffsets, MarkSuperseded, SideRanks, TextImageTargets, SegmentIds, Locate, MatchMasks>;
+using Step = std::variant<GroupOffsets, MarkSuperseded, SideRanks, TextImageTargets, SegmentIds, Locate,
+                          PackCells, MatchMasks>;
 
 // What a route's moves carry. With weights, move i is multiplied by weight i, as elements of `dtype`.
 struct Cargo {

@@ -54,6 +54,8 @@ constexpr int bit_width(uint64_t value) { return value == 0 ? 0 : 64 - __builtin
 
 // The widest access that a thread can make, in bytes.
 constexpr int kWordBytes = 16;
+// The least that a GPU's memory system moves.
+constexpr int kSectorBytes = 32;
 
 // The widest access that every address, pitch and length ORed into `bits` allows.
 constexpr int access_width(uint64_t bits) { return 1 << __builtin_ctzll(bits | kWordBytes); }

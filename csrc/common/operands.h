@@ -6,10 +6,16 @@
 
 namespace mmops {
 
+// From a tensor's first byte to just past its last.
+struct Bounds {
+  const char *begin = nullptr, *end = nullptr;
+};
+
 // One row. Its axes count bytes, so the innermost is a contiguous run of at least one element.
 struct Row {
   char* data = nullptr;
   const Axes* axes = nullptr;
+  Bounds tensor;  // see Note [Straddling loads]
 
   MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
   MMOPS_HOST_DEVICE char* at(int64_t byte) const { return data + axes->offset(byte); }
@@ -28,10 +34,11 @@ struct Access {
 struct Rows {
   char* data = nullptr;
   int64_t count = 0;
+  Bounds bounds;
   Axes outer, inner;
 
   MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
-  MMOPS_HOST_DEVICE Row operator[](int64_t row) const { return {data + outer.offset(row), &inner}; }
+  MMOPS_HOST_DEVICE Row operator[](int64_t row) const { return {data + outer.offset(row), &inner, bounds}; }
 
   Access access() const {
     return {reinterpret_cast<uintptr_t>(data) | outer.stride_bits() | inner.size[0] | inner.stride_bits(1),

@@ -5,7 +5,7 @@
 //   int64_t segments, entries;
 //   int64_t longest() const;                                 // a bound on any segment's length
 //   Segment segment(int64_t m, const Faults&) const;
-//   int64_t owner(int64_t entry) const;                      // the only segment that may hold it
+//   int64_t owner(int64_t entry) const;                      // the only segment that may hold it, or -1
 //   Index row(int64_t m, int64_t entry) const;               // or int64_t; the reducer checks it
 //
 // Note [Long segments]
@@ -32,9 +32,17 @@ struct Segment {
 struct SegmentationTraits {
   static constexpr bool kNegativeIsPadding = false;
   static constexpr bool kOnlySums = true;
-  static constexpr bool kIsTuned = true;  // worth the build time of wide CUDA kernels
+  static constexpr bool kMayOverlap = false;  // if they are faulty
+  static constexpr bool kIsTuned = true;      // worth the build time of wide CUDA kernels
   static constexpr FaultKind kRowFault = FaultKind::kIndex;
 };
+
+// Whether what a segmentation names is a row: neither padding nor a fault.
+template <class Segmentation>
+MMOPS_HOST_DEVICE bool names_row(int64_t row, const Rows& rows, const Faults& faults) {
+  return !(Segmentation::kNegativeIsPadding && row < 0) &&
+         faults.check(Segmentation::kRowFault, row, rows.count);
+}
 
 // Token t sums the rows slot[t, :].
 struct Choices : SegmentationTraits {
@@ -140,7 +148,7 @@ auto visit_reducer(ReduceKind kind, F f) {
     if constexpr (kIsReal<T>)
       if (kind == ReduceKind::kTieSum || kind == ReduceKind::kTieShare) return f(Ties<T>{{kind}});
   }
-  return f(Sum<T>{kind});
+  return f(Sum<std::conditional_t<std::is_same_v<T, int8_t>, uint8_t, T>>{kind});  // they wrap alike
 }
 
 // See Note [Long segments].
@@ -166,10 +174,21 @@ struct Chunks {
   template <class Segmentation>
   MMOPS_HOST_DEVICE Piece piece(const Segmentation& segmentation, int64_t chunk, const Faults& faults) const {
     const int64_t first = chunk * length, owner = segmentation.owner(first);
+    if (Segmentation::kMayOverlap && owner < 0) return {};
     const Segment segment = segmentation.segment(owner, faults);
     const auto [begin, end] = segment.span;
     if (end - begin <= length || first < begin || first >= end) return {};
     return {owner, segment, {first - begin < length ? begin : first, lesser(first + length, end)}};
+  }
+
+  // All of segment m, unless that is left to its chunks. One that they cannot find counts as empty.
+  template <class Segmentation>
+  MMOPS_HOST_DEVICE Piece whole(const Segmentation& segmentation, int64_t m, const Faults& faults) const {
+    const Segment segment = segmentation.segment(m, faults);
+    if (segment.span.size() <= length) return {m, segment, segment.span};
+    if (Segmentation::kMayOverlap && segmentation.owner(segment.span.begin) != m)
+      return {m, {{}, segment.target}};
+    return {};
   }
 
   // The chunks that hold a long segment's partial results.

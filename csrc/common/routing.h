@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/route.h"
+#include "common/sort.h"
 
 namespace mmops {
 
@@ -62,7 +63,10 @@ struct Parts {
   MMOPS_HOST_DEVICE int64_t begin(int part) const { return part == 0 ? 0 : parts[part - 1].end; }
   MMOPS_HOST_DEVICE int64_t size(int part) const { return parts[part].end - begin(part); }
   MMOPS_HOST_DEVICE Row row(int part, int64_t i) const {
-    return {parts[part].data + i * parts[part].pitch, &inner};
+    const auto [data, pitch, end] = parts[part];
+    // Bounds are only asked of contiguous rows.
+    return {
+        data + i * pitch, &inner, {data, data ? data + (size(part) - 1) * pitch + inner.size[0] : nullptr}};
   }
 };
 
@@ -172,16 +176,18 @@ struct TextImageRoute : RouteTraits {
   }
 };
 
-// Numbers the row that each token scatters to, text rows first; -1 if it has none.
+// Packs each token with the row that it scatters to, numbering text rows first.
 struct TextImageTargets {
   Labels types;
   Indices indices[2];
   int64_t rows[2];
-  int64_t* targets;
+  EntryFormat format;
+  uint64_t* entries;
 
   MMOPS_HOST_DEVICE void operator()(int64_t token, const Faults&) const {
     const int64_t type = types[token], side = type > 0, row = indices[side][token];
-    targets[token] = type >= 0 && within(row, rows[side]) ? side * rows[0] + row : -1;
+    entries[token] =
+        format.pack(type >= 0 && within(row, rows[side]) ? side * rows[0] + row : rows[0] + rows[1], token);
   }
 };
 

@@ -4,9 +4,9 @@ namespace mmops {
 namespace {
 
 // Shares of copy speed on an H100, row by row against tiled: 64-byte rows, 80% against 95%; misaligned rows
-// of 360 bytes, 74% against 96%, and of 5.5 KB, 96% against 80%.
+// of 200 bytes, 91% against 97%, and of 1.4 KB, 101% against 86%.
 constexpr int kShortestAlignedRow = 512;
-constexpr int kShortestMisalignedRow = 2048;
+constexpr int kShortestMisalignedRow = 1024;
 
 }  // namespace
 
@@ -17,8 +17,11 @@ std::optional<RowPlan> plan_rows(const StridedCopy& copy) {
   const int64_t words = ceil_div(copy.row_bytes + slack, kWordBytes);
   if (copy.rows() * words > INT32_MAX / 2) return std::nullopt;
 
-  RowPlan plan{{}, copy.row_bytes, slack == 0, int(words)};
-  for (const Axis& axis : copy.axes) plan.rows.add_axis(axis.extent, step_along(axis));
+  RowPlan plan{{}, copy.row_bytes, copy.row_bytes, slack == 0, int(words)};
+  for (const Axis& axis : copy.axes) {
+    plan.rows.add_axis(axis.extent, step_along(axis));
+    plan.source_span += step_along(axis, axis.extent - 1).source;
+  }
   return plan;
 }
 

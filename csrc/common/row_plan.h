@@ -10,8 +10,9 @@ namespace mmops {
 struct RowPlan {
   Walk<31> rows;
   int64_t row_bytes;
-  bool aligned;  // whether every row is made of aligned words, on both sides
-  int words;     // the most aligned words that a row touches
+  int64_t source_span;  // from the first byte of a source tensor to its last
+  bool aligned;         // whether every row is made of aligned words, on both sides
+  int words;            // the most aligned words that a row touches
 };
 
 // Nothing if tiles are faster, or if the rows hold more words than 32-bit arithmetic can count.

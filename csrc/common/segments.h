@@ -7,7 +7,7 @@ namespace mmops {
 
 // Segment m has the entries offsets[m]:offsets[m + 1], and entry e names the row index[e], or e itself.
 struct Offsets : SegmentationTraits {
-  static constexpr bool kOnlySums = false;
+  static constexpr bool kOnlySums = false, kMayOverlap = true;
 
   int64_t segments, entries;
   Indices offsets, index;
@@ -16,8 +16,18 @@ struct Offsets : SegmentationTraits {
   MMOPS_HOST_DEVICE Segment segment(int64_t m, const Faults& faults) const {
     return {checked_span(offsets[m], offsets[m + 1], entries, faults), m};
   }
+  // There is none if the search passes offsets that are out of order. So either all of a segment's entries
+  // find it or none does, and no partial result is missing from a sum.
   MMOPS_HOST_DEVICE int64_t owner(int64_t entry) const {
-    return partition_point(0, segments - 1, [&](int64_t m) { return offsets[m + 1] <= entry; });
+    Span passed{INT64_MIN, INT64_MAX};
+    bool in_order = true;
+    const int64_t found = partition_point(0, segments - 1, [&](int64_t m) {
+      const int64_t offset = offsets[m + 1];
+      in_order &= passed.begin <= offset && offset <= passed.end;
+      passed = offset <= entry ? Span{offset, passed.end} : Span{passed.begin, offset};
+      return offset <= entry;
+    });
+    return in_order ? found : -1;
   }
   MMOPS_HOST_DEVICE Index row(int64_t, int64_t entry) const {
     return index ? index.load(entry) : Index::of(entry);

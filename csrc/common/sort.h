@@ -28,9 +28,12 @@ struct CountCheck {
   }
 };
 
-// A key above its flat position, in one word. Padding has the key `groups`, and so sorts last.
+// A key above its flat position, or above what is to be found there, in one word. Padding has the key
+// `groups`, and so sorts last.
 struct EntryFormat {
   int position_bits;
+
+  static constexpr EntryFormat of(int64_t count) { return {bit_width(count)}; }
 
   MMOPS_HOST_DEVICE uint64_t pack(int64_t key, int64_t position) const {
     return uint64_t(key) << position_bits | position;
@@ -46,7 +49,7 @@ struct SortPass {
   KeyKind kind;
   int64_t groups;
   EntryFormat format;
-  int shift, bits;  // the digit, within the key
+  int shift, bits;  // the digit, within an entry
 
   const uint64_t* input = nullptr;  // none in the first pass, which reads the labels
 
@@ -56,7 +59,7 @@ struct SortPass {
   CountCheck check;
 
   MMOPS_HOST_DEVICE int bins() const { return 1 << bits; }
-  MMOPS_HOST_DEVICE int digit(uint64_t entry) const { return format.key(entry) >> shift & (bins() - 1); }
+  MMOPS_HOST_DEVICE int digit(uint64_t entry) const { return uint32_t(entry >> shift) & (bins() - 1); }
 
   MMOPS_HOST_DEVICE int64_t key_of(int64_t label) const {
     if (kind == KeyKind::kMask) return label == 0;
@@ -74,12 +77,11 @@ struct SortPass {
   }
 
   MMOPS_HOST_DEVICE void write_slot(uint64_t entry, int32_t rank) const {
-    if (slot) slot[format.position(entry)] = format.key(entry) < groups ? rank : -1;
+    slot[format.position(entry)] = format.key(entry) < groups ? rank : -1;
   }
 
-  MMOPS_HOST_DEVICE void write_sorted(uint64_t entry, int32_t rank) const {
-    if (source) source[rank] = format.key(entry) < groups ? format.position(entry) : -1;
-    if (entries) entries[rank] = entry;
+  MMOPS_HOST_DEVICE void write_source(uint64_t entry, int32_t rank) const {
+    source[rank] = format.key(entry) < groups ? format.position(entry) : -1;
   }
 };
 

@@ -27,7 +27,6 @@ namespace mmops {
 // A tile has fewer than 2^kTileBits runs on either side, and a target run fewer elements.
 constexpr int kTileBits = 13;
 
-constexpr int kSectorBytes = 32;
 constexpr int kSeam = 0;  // among the cuts
 
 // A warp gathers 8 consecutive words from each of 4 target runs.

@@ -29,7 +29,8 @@ void run(const SegmentIds& step, int64_t first, int64_t last, const Faults&) {
   const Indices& offsets = step.segmentation.offsets;
   int64_t entry = std::clamp(offsets[0], first, last);
   std::fill(step.ids + first, step.ids + entry, -1);
-  for (int64_t m = step.segmentation.owner(entry); m < step.segmentation.segments && entry < last; ++m) {
+  for (int64_t m = std::max<int64_t>(step.segmentation.owner(entry), 0);
+       m < step.segmentation.segments && entry < last; ++m) {
     const int64_t end = std::clamp(offsets[m + 1], entry, last);
     std::fill(step.ids + entry, step.ids + end, m);
     entry = end;

@@ -29,8 +29,7 @@ Batch look_up(const Segmentation& segmentation, const Rows& rows, int64_t m, Spa
   Batch batch;
   for (int64_t entry = span.begin; entry < std::min(span.end, span.begin + kBatch); ++entry) {
     const int64_t row = segmentation.row(m, entry);
-    if (Segmentation::kNegativeIsPadding && row < 0) continue;
-    faults.check(Segmentation::kRowFault, row, rows.count);
+    if (!names_row<Segmentation>(row, rows, faults)) continue;
     for (int64_t byte = 0; byte < std::min(rows.inner.size[0], kPrefetchBytes); byte += 64)
       __builtin_prefetch(rows[row].data + byte);
     batch.entries[batch.size] = entry;
@@ -111,11 +110,8 @@ void find_faults(const Segmentation& segmentation, const Rows& rows, const Fault
   share_out(segmentation.segments, 8 * segmentation.entries, [&](int64_t first, int64_t last) {
     for (int64_t m = first; m < last; ++m) {
       const Span span = segmentation.segment(m, faults).span;
-      for (int64_t entry = span.begin; entry < span.end; ++entry) {
-        const int64_t row = segmentation.row(m, entry);
-        if (row >= 0 || !Segmentation::kNegativeIsPadding)
-          faults.check(Segmentation::kRowFault, row, rows.count);
-      }
+      for (int64_t entry = span.begin; entry < span.end; ++entry)
+        names_row<Segmentation>(segmentation.row(m, entry), rows, faults);
     }
   });
 }

@@ -73,8 +73,9 @@ void count_digits(const SortPass pass, const uint64_t* entries, int count, int32
 void place(const SortPass pass, const uint64_t* entries, int count, int32_t* next) {
   int32_t ranks[kBatch];
   for (int i = 0; i < count; ++i) ranks[i] = next[pass.digit(entries[i])]++;
-  for (int i = 0; i < count; ++i) pass.write_slot(entries[i], ranks[i]);
-  for (int i = 0; i < count; ++i) pass.write_sorted(entries[i], ranks[i]);
+  for (int i = 0; pass.slot && i < count; ++i) pass.write_slot(entries[i], ranks[i]);
+  for (int i = 0; pass.source && i < count; ++i) pass.write_source(entries[i], ranks[i]);
+  for (int i = 0; pass.entries && i < count; ++i) pass.entries[ranks[i]] = entries[i];
 }
 
 }  // namespace

@@ -100,15 +100,14 @@ void Indexer::make_locator(const Tensor& x, Locator<kCapacity>& locator) {
 }
 
 template <int kCapacity>
-Tensor Indexer::locate(const Locator<kCapacity>& locator) {
-  const bool is_int64 = locator.cells > INT32_MAX;
-  const Tensor cells = op_.empty(shape_.entries, is_int64 ? at::kLong : at::kInt);
-  Locate step{{locator.entries, locator.cells, locator.width, locator.length, locator.count},
-              cells.data_ptr(),
-              is_int64};
+void Indexer::pack_cells(const Locator<kCapacity>& locator, EntryFormat format, uint64_t* entries,
+                         const Labels& carried) {
+  PackCells step{{locator.entries, locator.cells, locator.width, locator.length, locator.count},
+                 format,
+                 entries,
+                 carried};
   std::copy_n(locator.terms, locator.count, step.locator.terms);
-  backend_->for_each(step, locator.entries);
-  return cells;
+  backend_->for_each(step, step.steps());
 }
 
 void Indexer::put(const Tensor& x, const Tensor& given_values, bool accumulate, bool allow_atomics) {
@@ -150,8 +149,10 @@ void Indexer::move(const Tensor& x, const Tensor& values, bool is_put) {
   route.is_put = is_put;
   Tensor superseded;
   if (is_put && is_deterministic()) {
-    check_sortable(op_, route.locator.entries, route.locator.cells);
-    superseded = find_superseded(op_, *backend_, locate(route.locator), route.locator.cells);
+    const int64_t count = route.locator.entries;
+    superseded = find_superseded(op_, *backend_, count, route.locator.cells, [&](uint64_t* entries) {
+      pack_cells(route.locator, EntryFormat::of(count), entries);
+    });
     route.superseded = superseded.data_ptr<bool>();
   }
   backend_->move_rows(any_route, {row_bytes(x, batch)});
@@ -165,13 +166,20 @@ void Indexer::add(const Tensor& x, const Tensor& values, bool allow_atomics) {
   if (needs_no_sort && ScatterAdd::supports(job.dtype) && job.row_bytes <= kMostScatterAddBytes)
     return backend_->scatter_add(job);
 
-  check_sortable(op_, job.locator.entries, job.locator.cells);
-  const Tensor cells = locate(job.locator);
-  const SortKeys keys{op_.labels(cells), KeyKind::kGroup, job.locator.cells};
-  const Tensor sorted = sorted_entries(op_, *backend_, keys);
-  backend_->reduce_rows(
-      Runs{{}, cells.numel(), cells.numel(), keys.groups, sorted.data_ptr<uint64_t>(), keys.format()},
-      {ReduceKind::kSum, job.dtype, job.row_bytes, job.values, job.x, job.x});
+  const int64_t count = job.locator.entries, cells = job.locator.cells;
+  const bool carries = job.row_bytes == x.element_size() && job.row_bytes <= PackCells::kMostCarriedBytes &&
+                       cells < UINT32_MAX;
+  const EntryFormat format = carries ? EntryFormat{8 * PackCells::kMostCarriedBytes} : EntryFormat::of(count);
+  const Labels carried{job.values.data, count, uint8_t(job.row_bytes), false, job.values.outer};
+  const Tensor sorted = sorted_entries(op_, *backend_, count, cells, format, [&](uint64_t* entries) {
+    pack_cells(job.locator, format, entries, carries ? carried : Labels{});
+  });
+  if (carries) {  // The values are now the entries' lowest bytes.
+    job.values = op_.rows(sorted);
+    job.values.inner = Axes::of_bytes(job.row_bytes);
+  }
+  backend_->reduce_rows(Runs{{}, count, count, cells, sorted.data_ptr<uint64_t>(), format, carries},
+                        {ReduceKind::kSum, job.dtype, job.row_bytes, job.values, job.x, job.x});
 }
 
 void Indexer::take(const Tensor& x, const Tensor& values) {
@@ -187,7 +195,8 @@ void Indexer::take(const Tensor& x, const Tensor& values) {
 void Indexer::sum_broadcasts(const Tensor& x, const Tensor& values) {
   Locator<> locator{};
   make_locator(x, locator);
-  const Tensor cells = row_bytes(x) > 0 ? locate(locator) : op_.empty(shape_.entries, at::kLong);
+  const Tensor cells = op_.empty(shape_.entries, at::kLong);
+  if (row_bytes(x) > 0) backend_->for_each(Locate{locator, cells.data_ptr<int64_t>()}, locator.entries);
   const auto stride_in_values = [&](int64_t dim) {
     Dims one;
     one.add_broadcast(values, dim, shape_.rank(), 1);

@@ -42,7 +42,8 @@ class Indexer {
   template <int kCapacity>
   void make_locator(const Tensor& x, Locator<kCapacity>& locator);
   template <int kCapacity>
-  Tensor locate(const Locator<kCapacity>& locator);
+  void pack_cells(const Locator<kCapacity>& locator, EntryFormat format, uint64_t* entries,
+                  const Labels& carried = {});
 
   const Op& op_;
   IndexList indices_;

@@ -147,13 +147,15 @@ void text_image(In input, In text, In image, In types, In text_index, In image_i
   const auto backend = op.open();
   Tensor superseded;
   if (kIsScatter && at::globalContext().deterministicAlgorithms()) {
-    const Tensor targets = op.empty({types.numel()}, at::kLong);
-    backend->for_each(TextImageTargets{route.types,
-                                       {route.indices[0], route.indices[1]},
-                                       {text.size(0), image.size(0)},
-                                       targets.data_ptr<int64_t>()},
-                      types.numel());
-    superseded = find_superseded(op, *backend, targets, text.size(0) + image.size(0));
+    const int64_t tokens = types.numel();
+    superseded = find_superseded(op, *backend, tokens, text.size(0) + image.size(0), [&](uint64_t* entries) {
+      backend->for_each(TextImageTargets{route.types,
+                                         {route.indices[0], route.indices[1]},
+                                         {text.size(0), image.size(0)},
+                                         EntryFormat::of(tokens),
+                                         entries},
+                        tokens);
+    });
     route.superseded = superseded.data_ptr<bool>();
   }
   backend->move_rows(route, {row_bytes(input)});

@@ -152,8 +152,13 @@ Rows Op::rows(const Tensor& tensor, int64_t leading) const {
 Rows Op::rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef outer_strides,
               at::IntArrayRef inner_sizes, at::IntArrayRef inner_strides) const {
   const int64_t bytes = tensor.element_size();
-  return {bytes_of(tensor), c10::multiply_integers(outer_sizes), axes(outer_sizes, outer_strides, bytes),
-          axes(inner_sizes, inner_strides, bytes, Axes::of_bytes(bytes))};
+  Rows rows{bytes_of(tensor),
+            c10::multiply_integers(outer_sizes),
+            {},
+            axes(outer_sizes, outer_strides, bytes),
+            axes(inner_sizes, inner_strides, bytes, Axes::of_bytes(bytes))};
+  if (rows) rows.bounds = {rows.data, rows.data + rows.outer.reach() + rows.inner.reach() + 1};
+  return rows;
 }
 
 Indices Op::indices(const Tensor& tensor) const {

@@ -1,21 +1,27 @@
 #include "ops/planner.h"
 
 namespace mmops {
+namespace {
 
-void check_sortable(const Op& op, int64_t count, int64_t groups) {
+// Only the bits in use are sorted, in digits of equal width.
+struct Digits {
+  int count, bits;
+};
+
+Digits digits_of(const Op& op, int64_t count, int64_t groups, EntryFormat format) {
+  const int key_bits = std::max(bit_width(groups), 1), passes = ceil_div(key_bits, kMaxDigitBits);
   TORCH_CHECK(count <= kMaxKeys, op, "cannot sort ", count, " keys: expected fewer than 2^31");
-  TORCH_CHECK(bit_width(groups) + bit_width(count) <= 64, op, "cannot sort ", count, " keys into ", groups,
+  TORCH_CHECK(key_bits + format.position_bits <= 64, op, "cannot sort ", count, " keys into ", groups,
               " groups: the two counts together must fit in 64 bits");
+  return {passes, int(ceil_div(key_bits, passes))};
 }
 
-void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortOutputs& outputs) {
-  // Only the bits in use are sorted, in digits of equal width.
-  const int key_bits = std::max(bit_width(keys.groups), 1);
-  const int passes = ceil_div(key_bits, kMaxDigitBits), digit_bits = ceil_div(key_bits, passes);
-  const int64_t count = keys.labels.count;
-  check_sortable(op, count, keys.groups);
+}  // namespace
 
-  SortPass pass{keys.labels, keys.kind, keys.groups, keys.format(), 0, digit_bits};
+void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortOutputs& outputs) {
+  const int64_t count = keys.labels.count;
+  const auto [passes, digit_bits] = digits_of(op, count, keys.groups, keys.format());
+  SortPass pass{keys.labels, keys.kind, keys.groups, keys.format(), keys.format().position_bits, digit_bits};
   Tensor scratch;
   if (passes > 1) scratch = op.empty({2, count}, at::kLong);
   const auto buffer = [&](int i) {
@@ -29,7 +35,7 @@ void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortO
   }
 
   const bool searches_offsets = passes > 1 && outputs.offsets;
-  pass.entries = outputs.entries || !searches_offsets ? outputs.entries : buffer(passes - 1);
+  pass.entries = searches_offsets ? buffer(passes - 1) : nullptr;
   pass.slot = outputs.slot;
   pass.source = outputs.source;
   pass.offsets = searches_offsets ? nullptr : outputs.offsets;
@@ -39,21 +45,29 @@ void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortO
     backend.for_each(GroupOffsets{pass.entries, count, pass.format, outputs.offsets}, keys.groups + 1);
 }
 
-Tensor sorted_entries(const Op& op, Backend& backend, const SortKeys& keys) {
-  const Tensor entries = op.empty({keys.labels.count}, at::kUInt64);
-  SortOutputs outputs;
-  outputs.entries = entries.data_ptr<uint64_t>();
-  sort_keys(op, backend, keys, outputs);
+Tensor sorted_entries(const Op& op, Backend& backend, int64_t count, int64_t groups, EntryFormat format,
+                      c10::function_ref<void(uint64_t*)> write_entries) {
+  const auto [passes, digit_bits] = digits_of(op, count, groups, format);
+  Tensor entries = op.empty({count}, at::kUInt64), spare = op.empty({count}, at::kUInt64);
+  write_entries(entries.data_ptr<uint64_t>());
+  SortPass pass{{nullptr, count}, KeyKind::kGroup, groups, format, format.position_bits, digit_bits};
+  for (int i = 0; i < passes; ++i, pass.shift += digit_bits) {
+    pass.input = entries.data_ptr<uint64_t>();
+    pass.entries = spare.data_ptr<uint64_t>();
+    backend.sort_pass(pass);
+    std::swap(entries, spare);
+  }
   return entries;
 }
 
-Tensor find_superseded(const Op& op, Backend& backend, const Tensor& targets, int64_t places) {
-  const SortKeys keys{op.labels(targets), KeyKind::kGroup, places};
-  const Tensor entries = sorted_entries(op, backend, keys),
-               superseded = op.empty({targets.numel()}, at::kBool);
-  backend.for_each(MarkSuperseded{entries.data_ptr<uint64_t>(), targets.numel(), places, keys.format(),
-                                  superseded.data_ptr<bool>()},
-                   targets.numel());
+Tensor find_superseded(const Op& op, Backend& backend, int64_t count, int64_t places,
+                       c10::function_ref<void(uint64_t*)> write_entries) {
+  const EntryFormat format = EntryFormat::of(count);
+  const Tensor entries = sorted_entries(op, backend, count, places, format, write_entries),
+               superseded = op.empty({count}, at::kBool);
+  backend.for_each(
+      MarkSuperseded{entries.data_ptr<uint64_t>(), count, places, format, superseded.data_ptr<bool>()},
+      count);
   return superseded;
 }
 

@@ -1,6 +1,8 @@
 // The planner: a stable sort of labels into groups.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "ops/op.h"
 
 namespace mmops {
@@ -10,27 +12,25 @@ struct SortKeys {
   KeyKind kind;
   int64_t groups;
 
-  EntryFormat format() const { return {bit_width(labels.count)}; }
+  EntryFormat format() const { return EntryFormat::of(labels.count); }
 };
 
-// Where a sort leaves what its caller wants of it. See `route_plan` for the first three.
+// Where a sort leaves what its caller wants of it. See `route_plan` for the arrays.
 struct SortOutputs {
   int32_t *slot = nullptr, *source = nullptr, *offsets = nullptr;
-  uint64_t* entries = nullptr;
   CountCheck check;
 };
 
-// Refuses a sort that is past the limits. For callers that would do much work before `sort_keys` does.
-void check_sortable(const Op& op, int64_t count, int64_t groups);
-
 void sort_keys(const Op& op, Backend& backend, const SortKeys& keys, const SortOutputs& outputs);
 
-// The keys and their positions, sorted, as `keys.format()` packs them.
-Tensor sorted_entries(const Op& op, Backend& backend, const SortKeys& keys);
+// Sorts the `count` entries that `write_entries` packs, whose keys run from 0 to `groups`.
+Tensor sorted_entries(const Op& op, Backend& backend, int64_t count, int64_t groups, EntryFormat format,
+                      c10::function_ref<void(uint64_t*)> write_entries);
 
-// For each of `targets`, whether a later one names the same place. A scatter that skips those is
-// deterministic, and its last write wins.
-Tensor find_superseded(const Op& op, Backend& backend, const Tensor& targets, int64_t places);
+// For each of `count` writes, whether a later one names the same place. A scatter that skips those is
+// deterministic, and its last write wins. The entries are in `EntryFormat::of(count)`.
+Tensor find_superseded(const Op& op, Backend& backend, int64_t count, int64_t places,
+                       c10::function_ref<void(uint64_t*)> write_entries);
 
 // Ranks `mask`, and sets each masked row of `job.out` to the next of `job.rows`, or adds that to `job.base`.
 // The other rows are those of the base. A true count other than `expected`, if that is not negative, is a

@@ -14,7 +14,7 @@ auto visit_dtype(Dtype dtype, F f) {
   return mmops::visit_dtype<__half, __nv_bfloat16>(dtype, f);
 }
 
-// The types that models run in. Only they get wide arithmetic kernels, which keeps the build short.
+// The types that models run in. Only they get every wide arithmetic kernel, which keeps the build short.
 template <class T>
 constexpr bool kIsTuned = kIsReal<T> && sizeof(T) <= 4;
 
@@ -27,15 +27,6 @@ struct Pack {
   Bits bits;
 
   __device__ static Pack load_from(const char* address) { return {load<Bits>(address)}; }
-
-  // For data that is touched once: whole words of it are the first to leave the caches.
-  __device__ static Pack stream_from(const char* address) {
-    return sizeof(Bits) == kWordBytes ? Pack{__ldcs(reinterpret_cast<const Bits*>(address))}
-                                      : load_from(address);
-  }
-  __device__ void stream_to(char* address) const {
-    sizeof(Bits) == kWordBytes ? __stcs(reinterpret_cast<Bits*>(address), bits) : store(address, bits);
-  }
 
   // 16-bit floats are taken apart and put together in pairs. Otherwise the compiler gives each a register.
   static constexpr bool kIsPaired = kIsReal<T> && sizeof(T) == 2 && kSize > 1;

@@ -9,10 +9,13 @@
 
 namespace mmops::cuda {
 
-// The columns of a partial result that one thread adds up: at most a 32-byte sector.
+// The shortest power of two for which a float32 partial result is under 2% of its 16-bit rows.
+constexpr int kChunk = 128;
+
+// The columns of a partial result that one thread adds up. They hold at least a word of a row.
 template <class Acc>
-struct alignas(lesser<size_t>(8 * sizeof(Acc), kWordBytes)) Strip {
-  static constexpr int kColumns = lesser<int>(8, 32 / sizeof(Acc));
+struct alignas(kWordBytes) Strip {
+  static constexpr int kColumns = (sizeof(Acc) < 4 ? 1 : 2) * kWordBytes / sizeof(Acc);
   Acc columns[kColumns];
 };
 
@@ -38,6 +41,15 @@ struct Partials {
   __device__ Segment& ending(int64_t chunk) const {
     return reinterpret_cast<Segment*>(&strip(strips_per_row(), 0))[chunk];
   }
+
+  // One thread calls this for each chunk. It fills in whatever else the second pass reads.
+  __device__ void record(int64_t chunk, const Chunks::Piece& piece) const {
+    ending(chunk) = piece.ending();
+    if (piece.segment.target < 0) return;
+    MMOPS_KEEP_LOOP
+    for (uint64_t column = columns.size(); column % Strip<Acc>::kColumns != 0; ++column)
+      at(chunk, column) = 0;
+  }
 };
 
 constexpr int kFinishThreads = 256;
@@ -50,7 +62,7 @@ constexpr int kStripsInFlight = 8;
 template <class Reducer>
 __global__ void __launch_bounds__(kFinishThreads)
     finish_kernel(const __grid_constant__ Reduction job, Reducer reducer,
-                  Partials<typename Reducer::Acc> partials, Divisor blocks_per_strip) {
+                  Partials<typename Reducer::Acc> partials) {
   using T = typename Reducer::Element;
   using Sums = Strip<typename Reducer::Acc>;
   using BlockReduce = cub::BlockReduce<Sums, kFinishThreads>;
@@ -59,26 +71,27 @@ __global__ void __launch_bounds__(kFinishThreads)
   __shared__ int64_t crowded_begin[kMostCrowded], crowded_end[kMostCrowded];
   __shared__ Sums crowded_sums[kMostCrowded];
 
-  const uint32_t strip = blocks_per_strip.quotient(blockIdx.x);
-  const int64_t chunk = int64_t(blockIdx.x - strip * blocks_per_strip.value()) * kFinishThreads + threadIdx.x;
+  const int64_t item = int64_t(blockIdx.x) * kFinishThreads + threadIdx.x;
+  const int64_t strip = uint64_t(item) / uint64_t(partials.chunks.count),
+                chunk = item - strip * partials.chunks.count;
 
   const auto merge = [&](Sums a, const Sums& b) {
 #pragma unroll
     for (int i = 0; i < Sums::kColumns; ++i) a.columns[i] = reducer.merge(a.columns[i], b.columns[i]);
     return a;
   };
-  const auto gather = [&](Span chunks, int step) {
+  const auto gather = [&](Span strips, int step) {
     Sums sums;
 #pragma unroll
     for (auto& sum : sums.columns) sum = reducer.identity();
-    for (int64_t c = chunks.begin; c < chunks.end; c += kStripsInFlight * step) {
+    for (int64_t c = strips.begin; c < strips.end; c += kStripsInFlight * step) {
       Sums loaded[kStripsInFlight];
 #pragma unroll
       for (int i = 0; i < kStripsInFlight; ++i)
-        loaded[i] = partials.strip(strip, lesser(c + i * step, chunks.end - 1));
+        loaded[i] = partials.strips[lesser(c + i * step, strips.end - 1)];
 #pragma unroll
       for (int i = 0; i < kStripsInFlight; ++i)
-        if (c + i * step < chunks.end) sums = merge(sums, loaded[i]);
+        if (c + i * step < strips.end) sums = merge(sums, loaded[i]);
     }
     return sums;
   };
@@ -86,16 +99,16 @@ __global__ void __launch_bounds__(kFinishThreads)
   if (threadIdx.x == 0) crowded_count = 0;
   __syncthreads();
   await_stream();
-  const Segment segment = chunk < partials.chunks.count ? partials.ending(chunk) : Segment{};
+  const Segment segment = strip < partials.strips_per_row() ? partials.ending(chunk) : Segment{};
   const Span chunks = segment.target >= 0 ? partials.chunks.of_segment(segment.span) : Span{};
-  // Only faulty offsets, which overlap, can overfill the list.
+  const Span strips{item - chunk + chunks.begin, item - chunk + chunks.end};
   const int place = chunks.size() > kMostSerialPartials ? atomicAdd(&crowded_count, 1) : kMostCrowded;
   if (place < kMostCrowded) {
-    crowded_begin[place] = chunks.begin;
-    crowded_end[place] = chunks.end;
+    crowded_begin[place] = strips.begin;
+    crowded_end[place] = strips.end;
   }
   __syncthreads();
-  for (int i = 0; i < lesser(crowded_count, kMostCrowded); ++i) {
+  for (int i = 0; i < crowded_count; ++i) {
     const Sums sums = BlockReduce(scratch).Reduce(
         gather({crowded_begin[i] + threadIdx.x, crowded_end[i]}, kFinishThreads), merge);
     if (threadIdx.x == 0) crowded_sums[i] = sums;
@@ -103,8 +116,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   }
   if (segment.target < 0) return;
 
-  const Sums sums = place < kMostCrowded ? crowded_sums[place] : gather(chunks, 1);
-  const int64_t first_column = partials.columns.begin + int64_t(strip) * Sums::kColumns;
+  const Sums sums = place < kMostCrowded ? crowded_sums[place] : gather(strips, 1);
+  const int64_t first_column = partials.columns.begin + strip * Sums::kColumns;
   const Row base_row = job.base ? job.base[segment.target] : Row{}, out_row = job.out[segment.target];
   T base[Sums::kColumns] = {};
 #pragma unroll
@@ -121,9 +134,8 @@ __global__ void __launch_bounds__(kFinishThreads)
 template <class Reducer>
 cudaError_t finish_long_segments(const Reduction& job, Reducer reducer,
                                  const Partials<typename Reducer::Acc>& partials, cudaStream_t stream) {
-  const int64_t blocks_per_strip = ceil_div(partials.chunks.count, kFinishThreads);
-  return launch(finish_kernel<Reducer>, {blocks_per_strip * partials.strips_per_row(), kFinishThreads},
-                stream, job, reducer, partials, Divisor(greater<int64_t>(blocks_per_strip, 1)));
+  const int64_t blocks = ceil_div(partials.chunks.count * partials.strips_per_row(), kFinishThreads);
+  return launch(finish_kernel<Reducer>, {blocks, kFinishThreads}, stream, job, reducer, partials);
 }
 
 }  // namespace mmops::cuda

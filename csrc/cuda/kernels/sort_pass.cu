@@ -1,7 +1,8 @@
 // One stable counting pass: count the digits of each tile, scan the counts, place the entries.
 //
 // CUB's device sort takes six or more launches and memsets, and separate kernels before and after it to
-// map labels and to write a plan. A routing plan is launch-bound, and takes two launches here.
+// map labels and to write a plan. A routing plan is launch-bound, and takes two launches here. On an H100 CUB
+// was no faster with 4 million keys, and 5% faster with 8 million.
 #include <cub/block/block_scan.cuh>
 
 #include "cuda/kernels/engines.h"
@@ -102,10 +103,9 @@ __device__ unsigned peers_of(int digit, int bits, bool active) {
   unsigned peers = __ballot_sync(kFullWarp, active);
 #pragma unroll
   for (int bit = 0; bit < kMaxDigitBits; ++bit) {
-    if (bit >= bits) break;
-    const bool set = digit >> bit & 1;
-    const unsigned votes = __ballot_sync(kFullWarp, set);
-    peers &= set ? votes : ~votes;
+    if (bit % 3 == 0 && bit >= bits) break;  // a test costs as much as a ballot
+    const int ones_if_set = digit << (31 - bit) >> 31;
+    peers &= ~(__ballot_sync(kFullWarp, ones_if_set) ^ ones_if_set);
   }
   return peers;
 }
@@ -172,11 +172,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
-  items.for_each([&](int i) {
-    const int digit = pass.digit(items.entries[i]);
-    ranks[i] += tile.warp_counts[warp][digit];
-    pass.write_slot(items.entries[i], to_global[digit] + ranks[i]);
-  });
+  items.for_each([&](int i) { ranks[i] += tile.warp_counts[warp][pass.digit(items.entries[i])]; });
+  if (pass.slot)
+    items.for_each([&](int i) {
+      pass.write_slot(items.entries[i], to_global[pass.digit(items.entries[i])] + ranks[i]);
+    });
   if (!pass.source && !pass.entries) return;
 
   // Sort the tile on chip, so that each bin leaves in one run.
@@ -184,9 +184,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   items.for_each([&](int i) { tile.sorted[ranks[i]] = items.entries[i]; });
   __syncthreads();
   const int size = lesser<int64_t>(pass.labels.count - int64_t(blockIdx.x) * kTile, kTile);
-#pragma unroll 4
-  for (int rank = threadIdx.x; rank < size; rank += kThreads)
-    pass.write_sorted(tile.sorted[rank], to_global[pass.digit(tile.sorted[rank])] + rank);
+  const auto for_each_sorted = [&](auto write) {
+#pragma unroll
+    for (int i = 0; i < kItems; ++i)
+      if (const int rank = i * kThreads + threadIdx.x; rank < size)
+        write(tile.sorted[rank], to_global[pass.digit(tile.sorted[rank])] + rank);
+  };
+  if (pass.source) for_each_sorted([&](uint64_t entry, int32_t rank) { pass.write_source(entry, rank); });
+  if (pass.entries) for_each_sorted([&](uint64_t entry, int32_t rank) { pass.entries[rank] = entry; });
 }
 
 }  // namespace

@@ -2,16 +2,15 @@
 #pragma once
 
 #include "common/row_plan.h"
-#include "cuda/kernels/access.cuh"
 #include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/unaligned.cuh"
 
 namespace mmops::cuda::strided_rows {
 
 constexpr int kThreads = 256;
 constexpr int kWordsPerThread = 2;
 
-// A thread writes aligned words of the target. Unless kAligned, each comes from two words of the source, the
-// second of which its neighbour loads too.
+// A thread writes aligned words of the target. Unless kAligned, see Note [Straddling loads].
 template <bool kAligned, class Sources, class Targets>
 __global__ void __launch_bounds__(kThreads)
     kernel(const __grid_constant__ RowPlan plan, const Divisor words, const __grid_constant__ Sources sources,
@@ -19,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
   await_stream();
   struct {
     char* target;
-    uint4 low, high;
-    int shift, begin, end;  // Bytes [begin, end) of the target's word belong to the row.
+    Unaligned source;
+    Straddle loaded;
   } moves[kWordsPerThread] = {};
 
 #pragma unroll
@@ -30,33 +29,26 @@ __global__ void __launch_bounds__(kThreads)
     const uint32_t row = words.quotient(index);
     if (row >= plan.rows.count()) continue;
     const Offset at = plan.rows[row];
-    char* target = targets[at.tensor] + at.target;
+    char *tensor = sources[at.tensor], *target = targets[at.tensor] + at.target;
     const int64_t byte =
         int64_t(index - row * words.value()) * kWordBytes - (kAligned ? 0 : misalignment(target));
-    const char* source = sources[at.tensor] + at.source + byte;
+    if (!kAligned && byte >= plan.row_bytes) continue;
     move.target = target + byte;
     if constexpr (kAligned) {
-      move.end = kWordBytes;
-      move.low = load<uint4>(source);
+      move.loaded.low = load<uint4>(tensor + at.source + byte);
     } else {
-      // The row's bounds, seen from this word and clamped to what two words can reach.
-      move.begin = greater<int64_t>(-byte, -kWordBytes);
-      move.end = lesser<int64_t>(plan.row_bytes - byte, 2 * kWordBytes);
-      move.shift = misalignment(source);
-      const int begin = move.begin + move.shift, end = move.end + move.shift;
-      source -= move.shift;
-      move.low = load_part(source, begin, end);
-      if (move.shift != 0) move.high = load_part(source + kWordBytes, begin - kWordBytes, end - kWordBytes);
+      move.source = Unaligned::within({tensor, tensor + plan.source_span}, tensor + at.source + byte,
+                                      Part::between(-byte, plan.row_bytes - byte));
+      move.loaded = move.source.start();
     }
   }
 #pragma unroll
   for (const auto& move : moves) {
-    if (move.end <= 0) continue;
-    if constexpr (kAligned) {
-      store(move.target, move.low);
-    } else {
-      store_part(move.target, shift_bytes(move.low, move.high, move.shift), move.begin, move.end);
-    }
+    if (!move.target) continue;
+    if constexpr (kAligned)
+      store(move.target, move.loaded.low);
+    else
+      store_part(move.target, move.source.finish(move.loaded), move.source.part);
   }
 }
 

@@ -4,8 +4,8 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "common/tile_plan.h"
-#include "cuda/kernels/access.cuh"
 #include "cuda/kernels/launch.cuh"
+#include "cuda/kernels/unaligned.cuh"
 
 namespace mmops::cuda::strided_tiles {
 
@@ -93,7 +93,7 @@ class TileCopy {
       if (greater(byte, 0) >= run.bytes) continue;
       uint4* word = staged<uint4>(run.staged + byte);
       if (run.at_tensor_end && (byte < 0 || byte + kWordBytes > run.bytes)) {
-        *word = load_part(run.address + byte, -byte, run.bytes - byte);
+        *word = load_bytewise(run.address + byte, Part::between(-byte, run.bytes - byte));
       } else {
         __pipeline_memcpy_async(word, run.address + byte, kWordBytes);
       }

@@ -1,0 +1,117 @@
+// The ways in which a thread of the row reducer reaches its word of each contiguous row.
+//
+// Rows are seen from the start of a block's part of them. A lane is made from the `Window` of bytes that
+// there are to reduce, its number in the block's part, and the row that it will write, if any. It is idle if
+// its first `byte` is past the window.
+#pragma once
+
+#include "common/reduction.h"
+#include "cuda/kernels/unaligned.cuh"
+
+namespace mmops::cuda {
+
+// It need be exact only near the part.
+struct Window {
+  int begin, end;
+};
+
+// An entry's row: first its number, then its address, which is null if it adds nothing.
+union Term {
+  int64_t number;
+  const char* address;
+};
+
+template <bool kStreams>
+struct AlignedLane {
+  static constexpr bool kIsAligned = true;
+
+  int byte;
+
+  __device__ AlignedLane(Window, int index, const char*) : byte(index * kWordBytes) {}
+
+  __device__ static Term term(const Reduction&, const char* row, int64_t part) {
+    return {reinterpret_cast<int64_t>(row + part)};
+  }
+
+  __device__ bool holds(int) const { return true; }
+  __device__ void prefetch(Term) const {}  // it has enough loads in flight
+  __device__ uint4 read(const Rows&, const char* row) const { return load<uint4>(row + byte); }
+  __device__ void write(char* row, uint4 word) const { store<true>(row + byte, word); }
+
+  // Calls `f(r, word)` for each of the first `count` terms that has a row, up to kRows of them.
+  template <int kRows, class F>
+  __device__ void for_each(const Rows&, const Term* terms, int count, F f) const {
+    uint4 words[kRows] = {};
+    bool is_live[kRows];
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const char* row = r < count ? terms[r].address : nullptr;
+      is_live[r] = row != nullptr;
+      if (is_live[r]) words[r] = load<uint4, kStreams>(row + byte);
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      if (is_live[r]) f(r, words[r]);
+  }
+};
+
+// For rows of at least a word, at any alignment. See Note [Straddling loads].
+//
+// It is bound by its instruction count. So rows are checked against their tensor's ends once, as terms, and a
+// batch of ordinary ones is read with no test at all.
+template <class T>
+struct ShiftedLane {
+  static constexpr bool kIsAligned = false;
+  static constexpr int64_t kAtEnd = INT64_MIN;  // a bit that no address has
+
+  int byte;
+  Part part;
+
+  __device__ ShiftedLane(Window window, int index, const char* out)
+      : byte(index * kWordBytes - misalignment(out)),
+        part(Part::between(window.begin - byte, window.end - byte)) {}
+
+  __device__ static Term term(const Reduction& job, const char* row, int64_t part) {
+    const Bounds words = whole_words(job.rows.bounds);
+    const bool at_end = row < words.begin || row + job.row_bytes > words.end;
+    return {reinterpret_cast<int64_t>(row + part) | (at_end ? kAtEnd : 0)};
+  }
+
+  __device__ bool holds(int i) const { return i < part.end; }
+  // Neighbouring lanes each ask for one row of the next batch.
+  __device__ void prefetch(Term term) const {
+    if (term.number > 0) prefetch_to_l2(term.address + byte + part.begin);
+  }
+  __device__ uint4 read(const Rows& rows, const char* row) const {
+    const Unaligned word = Unaligned::within(rows.bounds, row + byte, part);
+    return word.finish<sizeof(T)>(word.start());
+  }
+  __device__ void write(char* row, uint4 word) const { store_part<sizeof(T)>(row + byte, word, part); }
+
+  template <int kRows, class F>
+  __device__ void for_each(const Rows& of, const Term* terms, int count, F f) const {
+    Term rows[kRows];
+    bool are_ordinary = true;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      rows[r] = r < count ? terms[r] : Term{1};
+      are_ordinary &= rows[r].number > 0;
+    }
+    if (!are_ordinary) {
+      MMOPS_KEEP_LOOP
+      for (int r = 0; r < kRows && r < count; ++r)
+        if (const Term term{terms[r].number & ~kAtEnd}; term.address) f(r, read(of, term.address));
+      return;
+    }
+
+    Straddle words[kRows] = {};
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      if (r == 0 || r < count) words[r] = Straddle::around(rows[r].address + byte, part);
+#pragma unroll
+    for (int r = 0; r < kRows; ++r)
+      if (r == 0 || r < count) f(r, words[r].template from<sizeof(T)>(misalignment(rows[r].address + byte)));
+  }
+};
+
+}  // namespace mmops::cuda
