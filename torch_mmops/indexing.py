@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# A decode step is bound by the host, where looking an op up, or parsing a flag, takes 2% of the call.
+_index_put_ = torch.ops.mmops.index_put_
+
 
 def index_put(
     x: Tensor,
@@ -36,7 +39,7 @@ def index_put_(
 ) -> Tensor:
     """`index_put` in place. Returns `x`."""
     if accumulate:
-        torch.ops.mmops.index_put_(x, indices, values, accumulate, allow_atomics)
-    else:  # a decode step is bound by the host, which spends 2% of the call on parsing each flag
-        torch.ops.mmops.index_put_(x, indices, values)
+        _index_put_(x, indices, values, accumulate, allow_atomics)
+    else:
+        _index_put_(x, indices, values)
     return x

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+_stack = torch.ops.mmops.stack  # looked up once: a small stack is bound by the host
+
 
 def permute(x: Tensor, dims: list[int]) -> Tensor:
     """Returns `x.permute(dims)`, copied to contiguous memory. `x` may have up to 64 dimensions."""
@@ -14,7 +16,7 @@ def stack(tensors: list[Tensor], dim: int = 0) -> Tensor:
 
     This is `torch.stack`, type promotion included, except that the result is never channels-last.
     """
-    return torch.ops.mmops.stack(tensors, dim)
+    return _stack(tensors, dim)
 
 
 def unstack(x: Tensor, dim: int = 0) -> list[Tensor]:
