@@ -251,3 +251,16 @@ def test_stack_across_devices(device):
         f"mmops::stack: expected tensors[2] on {x.device}, like tensors[0], but it is on {other.device}"
     )
     check_stack([x, x], 0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims"),
+    [
+        ([8, 37, 9, 3, 2, 167], [5, 0, 3, 2, 4, 1]),
+        ([2, 21, 5, 9, 5, 7, 2, 9], [2, 6, 0, 7, 5, 3, 1, 4]),
+        ([445, 3000], [1, 0]),
+    ],
+)
+def test_the_largest_tiles(device, shape, dims):
+    x = torch.randint(256, (math.prod(shape) + 1,), dtype=torch.uint8, device=device)[1:].view(shape)
+    assert torch.equal(mm.permute(x, dims), x.permute(dims))

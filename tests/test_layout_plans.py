@@ -49,6 +49,11 @@ def test_odd_sizes_stage_a_halo():
         assert facts["source_runs"] == facts["target_run_bytes"] // 2 + halo
 
 
+def test_ragged_writes_get_a_larger_tile():
+    facts = plan([296, 37, 9, 3, 2, 167], [5, 0, 3, 2, 4, 1], 1, address=1)
+    assert facts["staged_bytes"] > 24 << 10 and facts["target_run_bytes"] > 100
+
+
 def test_every_tile_fits_shared_memory_and_has_long_runs():
     rng = random.Random(0)
     for _ in range(2000):

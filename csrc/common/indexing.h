@@ -124,7 +124,7 @@ struct PackCells {
 // A launch takes longer the more bytes it is passed, so a lone index tensor has an instance of its own.
 template <int kCapacity>
 struct IndexRoute : RouteTraits {
-  static constexpr bool kInPlace = true, kScatters = true;
+  static constexpr bool kInPlace = true, kScatters = true, kForesees = true;
 
   Rows x, values;
   bool is_put;
@@ -133,6 +133,7 @@ struct IndexRoute : RouteTraits {
 
   int64_t moves() const { return values.count; }
   Access access() const { return x.access() | values.access(); }
+  MMOPS_HOST_DEVICE const Rows* foreseen() const { return is_put ? &values : nullptr; }
 
   MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
     const int64_t batch = i < locator.entries ? 0 : uint64_t(i) / uint64_t(locator.entries);

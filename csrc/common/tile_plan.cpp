@@ -9,14 +9,17 @@ namespace {
 
 // Figures are shares of copy speed on an H100.
 
-// A tile stops growing at the smaller size if its runs are long by then: 98% on an interleave of three
-// planes, against 96% at the larger. Short runs need the larger: 82% against 77% on a reversal of eight axes.
-constexpr int kSmallTileBytes = 16 << 10;
-constexpr int kTileBytes = 24 << 10;
-constexpr int kLongRunBytes = 512;
+// The most that a tile may hold, and that its staging buffer and tables may take together.
+struct Room {
+  int bytes, footprint;
+};
 
-// The staging buffer and the tables together.
-constexpr int kFootprintBytes = 40 << 10;
+// A tile stops growing at the smallest size if its runs are long by then: 98% on an interleave of three
+// planes, against 96% at the next. Short runs need that one: 82% against 77% on a reversal of eight axes.
+// Short writes with ragged ends need the largest: 69% against 32% on a shuffle of bytes.
+constexpr Room kForLongRuns{16 << 10, 40 << 10}, kForShortRuns{24 << 10, 40 << 10},
+    kForRaggedRuns{32 << 10, 46 << 10};
+constexpr int kLongRunBytes = 512;
 
 // A source run reads through a gap this wide: the memory system would fetch most of it anyway.
 constexpr int kGapBytes = kSectorBytes;
@@ -129,16 +132,23 @@ class Planner {
 
   bool try_to_grow(const Frontier& run) {
     if (run.axis == nullptr) return false;
+    const Room room = room_for(run);
     const int64_t before = std::exchange(run.axis->taken, run.axis->grown());
     int64_t bytes = plan_.element_bytes;
     for (const TileAxis& axis : axes_) bytes *= axis.taken;
-    const bool is_long = run.elements * plan_.element_bytes >= kLongRunBytes;
-    if (bytes <= (is_long ? kSmallTileBytes : kTileBytes) && lay_out()) return true;
+    if (bytes <= room.bytes && lay_out() && plan_.footprint() <= room.footprint) return true;
     run.axis->taken = before;
+    lay_out();
     return false;
   }
 
-  // Works out what follows from the tile's extents. Returns whether that fits in shared memory.
+  Room room_for(const Frontier& run) const {
+    if (ragged_ && plan_.seam.piece_bytes < kLongRunBytes && run.axis == frontier(by_target_).axis)
+      return kForRaggedRuns;
+    return run.elements * plan_.element_bytes >= kLongRunBytes ? kForLongRuns : kForShortRuns;
+  }
+
+  // Works out what follows from the tile's extents. Returns whether its positions can be numbered.
   bool lay_out() {
     const bool misaligned = split_target_runs();
     lay_out_staging();
@@ -146,7 +156,7 @@ class Planner {
     if (misaligned) round_to_sectors();
     const int positions = plan_.target.bytes / plan_.element_bytes;
     plan_.position_count = std::min(positions, (plan_.seam.piece_bytes + kSectorBytes) / plan_.element_bytes);
-    return positions < 1 << (kTileBits - 1) && plan_.footprint() <= kFootprintBytes;
+    return positions < 1 << (kTileBits - 1);
   }
 
   // Each source tensor has a misalignment of its own, which only one of the two terms can carry.

@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 // Up to this size a launch does not fill the device, and its blocks should be as many as can be.
 constexpr int64_t kSmallBytes = 32 << 20;
-constexpr int64_t kShortRowBytes = 2 << 10;
+constexpr int64_t kShortRowBytes = 2 << 10, kLeastForeseenBytes = 1 << 10;
 
 // A transform has a factor for each move, which is looked up with it.
 struct Unchanged {
@@ -86,6 +86,16 @@ __device__ __forceinline__ void prefetch_ragged_ends(Row row, int64_t bytes) {
   if (reinterpret_cast<uintptr_t>(row.data + bytes) % kSectorBytes != 0) prefetch_to_l2(row.data + bytes - 1);
 }
 
+// A thread to a cache line. The block's last threads do it, since its first ones resolve.
+__device__ __forceinline__ void prefetch_tile(const Rows& rows, const Tiling& tiling,
+                                              const Tiling::Tile& tile) {
+  const uint32_t item = tile.begin + (kThreads - 1 - threadIdx.x) * (kLineBytes / kWordBytes);
+  if (item >= tile.end) return;
+  const uint32_t move = tiling.pitch.quotient(item);
+  const int64_t word = item - move * tiling.pitch.value() + (move == 0 ? tile.skipped : 0);
+  prefetch_to_l2(rows[tile.first_move + move].data + word * kWordBytes);
+}
+
 template <class Route, class Carrier, class Transform>
 __global__ void __launch_bounds__(kThreads)
     move_rows_kernel(const __grid_constant__ Route route, Carrier carrier,
@@ -96,6 +106,7 @@ __global__ void __launch_bounds__(kThreads)
   const Tiling::Tile tile = tiling.tile();
 
   await_stream();
+  if constexpr (std::is_same_v<Carrier, Foreseen>) prefetch_tile(*route.foreseen(), tiling, tile);
   if (threadIdx.x * tiling.pitch.value() < tile.end) {
     const auto factor = transform.factor(tile.first_move + threadIdx.x);
     const Move move = route(tile.first_move + threadIdx.x, faults);
@@ -165,7 +176,11 @@ struct Mover {
 
   cudaError_t copy() const {
     const Access access = route.access();
-    if (access.contiguous && access.width() == 16) return with<Wide>();
+    if (access.contiguous && access.width() == 16) {
+      if constexpr (Route::kForesees)
+        if (route.foreseen() && cargo.row_bytes >= kLeastForeseenBytes) return with<Foreseen>();
+      return with<Wide>();
+    }
     if (access.contiguous && access.width() == 8) return with<Aligned<8, 8, false>>();
     if (worth_realigning(access)) return with<Realigned>();
     return with_width(access.width(), [&](auto width) { return with<Strided<width>>(); });
