@@ -2,7 +2,7 @@
 PREFIX := $(or $(VIRTUAL_ENV),$(CONDA_PREFIX),$(CURDIR)/.venv)
 PYTHON := $(PREFIX)/bin/python
 INSTALL := $(PYTHON) -m pip install
-WORKERS := --numprocesses auto --maxprocesses 8
+WORKERS := --numprocesses auto --maxprocesses 8 --dist worksteal
 CSRC = $(shell find csrc -type f)
 # The torch to install if the environment has none.
 TORCH ?= torch>=2.11
