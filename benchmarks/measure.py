@@ -70,8 +70,10 @@ def measure(case: Case, setting: Setting, inductor: bool) -> dict[str, Any]:
     inductor = inductor and case.compiles
     check(work)
     ours = bind(work.ours, work, work.args)
-    calls = {name: bind(peer, work, work.args) for name, peer in (work.eager | work.others).items()}
+    calls = {name: bind(peer, work, work.args) for name, peer in work.eager.items()}
     peers = call_times(calls | {"ours": ours}, device)
+    # Apart from the contest: these are slow, and leave the caches cold for whichever batch comes next.
+    peers |= call_times({name: bind(peer, work, work.args) for name, peer in work.others.items()}, device)
     result = {
         "name": case.name,
         "megabytes": work.traffic / 1e6,

@@ -21,8 +21,8 @@ TOOLS = {
     "initcheck": [],  # it must see PyTorch's kernels too, which write our inputs and read our results
 }
 PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda and not (caching_allocator or slow or large)"]
-# These reach the same kernels in other ways. gradcheck's many calls are slow under a sanitizer, and in a model
-# PyTorch reads rows that `grouped_mm` never wrote. Naming a file runs it all the same.
+# These reach the same kernels in other ways. gradcheck's many calls are slow under a sanitizer, and in a
+# model PyTorch reads rows that `grouped_mm` never wrote. Naming a file runs it all the same.
 LEFT_OUT = ("autograd", "tracing", "transforms", "deployment", "docs", "ernie", "experts", "models")
 PYTEST += [f"--ignore=tests/test_{name}.py" for name in LEFT_OUT]
 

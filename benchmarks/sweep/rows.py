@@ -129,7 +129,9 @@ def segment_reduce(rows: Rows) -> Work:
     segments = max(len(x) // per_segment, 1)
     keys = rows.keys(len(x), segments)
     _, source, offsets = mm.route_plan(keys, segments)
-    eager = {"index_add_": lambda x: index_add(x, keys, segments)}
+    eager = {"widened index_add_": lambda x: index_add(widened(x), keys, segments).to(x.dtype)}
+    if x.is_floating_point() or rows.skew == "uniform":  # atomics on a hot byte can take most of a minute
+        eager["index_add_"] = lambda x: index_add(x, keys, segments)
     if x.is_floating_point() and x.is_cuda:
         eager["embedding_bag"] = lambda x: F.embedding_bag(source, x, offsets[:-1], mode="sum")
     return Work(
@@ -137,7 +139,6 @@ def segment_reduce(rows: Rows) -> Work:
         lambda x: mm.segment_reduce(x, offsets, source),
         eager,
         size_of(x, source, offsets) + segments * rows.bytes,
-        expected=lambda x: index_add(widened(x), keys, segments).to(x.dtype),
         tolerance=rows.tolerance,
     )
 
