@@ -35,7 +35,7 @@ def draw(results: dict[str, dict[str, Any]], hardware: str, path: Path) -> None:
         bars = axes.barh(
             [row + 0.28 * place for row in range(len(shown))], shares, 0.26, label=label, color=color
         )
-        axes.bar_label(bars, lambda share: f"{share:.{int(share < 1)}f}", padding=2, fontsize=8)
+        axes.bar_label(bars, fmt=lambda share: f"{share:.{int(share < 1)}f}", padding=2, fontsize=8)
     axes.axvline(100, color="black", linestyle="--", linewidth=1, label="a plain copy")
     axes.set_yticks(range(len(shown)), list(CASES))
     axes.set(

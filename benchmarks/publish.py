@@ -112,8 +112,8 @@ def main() -> None:
         "scaling": scaling(),
     }
     page = DOCS / "performance.md"
-    marked_table = re.compile(r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*")
-    page.write_text(marked_table.sub(lambda match: match[1] + tables[match[2]], page.read_text()))
+    marked_table = re.compile(r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*\n*")
+    page.write_text(marked_table.sub(lambda match: f"{match[1]}{tables[match[2]]}\n", page.read_text()))
     records = [load(f"{name}-cuda") for name in TABLES]
     results = {result["name"]: result for record in records for result in record["cases"]}
     chart.draw(results, records[0]["hardware"], DOCS / "speed.svg")
