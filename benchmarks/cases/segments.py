@@ -66,13 +66,19 @@ def gather(skew: str, count: int, rows: int, width: int, dtype: torch.dtype, set
     )
 
 
-def grouped(setting: Setting) -> Work:
-    segments, capacity, device = setting.scaled(200_000), 27, setting.device
-    counts = torch.randint(11, (2, segments), device=device, dtype=torch.int32)
+def draw_bins(counts: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    """Deals rows at random to bins of these counts. Returns the bins, and each row's segment."""
+    device = counts.device
     used = torch.arange(capacity, device=device) < counts[..., None]
     groups = torch.zeros(used.shape, device=device, dtype=torch.int32)
     groups[used] = torch.randperm(int(counts.sum()), device=device, dtype=torch.int32)
-    keys = used.nonzero()[:, 1][groups[used].argsort()]
+    return groups, used.nonzero()[:, 1][groups[used].argsort()]
+
+
+def grouped(setting: Setting) -> Work:
+    segments = setting.scaled(200_000)
+    counts = torch.randint(11, (2, segments), device=setting.device, dtype=torch.int32)
+    groups, keys = draw_bins(counts, capacity=27)
     base, x = setting.randn(segments, 64), setting.randn(len(keys), 64)
     return Work(
         (base, x),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import torch_mmops as mm
 from benchmarks.case import Setting, Work, size_of
-from benchmarks.cases.segments import draw_keys, index_add
+from benchmarks.cases.segments import draw_bins, draw_keys, index_add
 from benchmarks.sweep.draws import TRAFFIC, Data, Draw, Drawn
 
 
@@ -145,13 +145,10 @@ def segment_reduce(rows: Rows) -> Work:
 
 def grouped_scatter_add(rows: Rows) -> Work:
     """Bins hold up to twice `fan` rows: the more skewed, the fewer of them hold any."""
-    capacity, device = 2 * rows.fan, rows.setting.device
+    capacity = 2 * rows.fan
     segments = rows.count(2 + 2 * rows.keys(1 << 16, capacity + 1).float().mean().item())
     counts = rows.keys(2 * segments, capacity + 1).view(2, segments).int()
-    used = torch.arange(capacity, device=device) < counts[..., None]
-    groups = torch.zeros(used.shape, device=device, dtype=torch.int32)
-    groups[used] = torch.randperm(int(counts.sum()), device=device, dtype=torch.int32)
-    keys = used.nonzero()[:, 1][groups[used].argsort()]
+    groups, keys = draw_bins(counts, capacity)
     base, x = rows.tensor(segments), rows.tensor(len(keys))
     return Work(
         (base, x),
