@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // The short runs of sorted entries that carry their values. With nothing to look up, a run's first thread
-// walks along it, in a fifth of the instructions.
+// walks along it.
 template <class T>
 __global__ void __launch_bounds__(2 * kThreads)
     carried_kernel(const __grid_constant__ Runs runs, const __grid_constant__ Rows out, int longest) {
