@@ -1,43 +1,38 @@
 #include "cpu/rows.h"
 
+#include <algorithm>
 #include <numeric>
 
 namespace mmops::cpu {
 namespace {
 
-// Steps through a row in runs of equal length, with a division only where an axis ends.
-class Cursor {
- public:
-  Cursor(Row row, int64_t run) : row_(row) {
+// The evenly spaced runs of a row from one of its bytes on, which end where an axis does.
+struct Stretch {
+  char* address;
+  int64_t step, end;
+
+  Stretch(Row row, int64_t byte, int64_t run) : address(row.at(byte)) {
     const Axes& axes = *row.axes;
     const bool steps_within_run = axes.rank == 1 || axes.size[0] > run;
-    step_ = steps_within_run ? run : axes.stride[1];
-    period_ = steps_within_run ? axes.size[0] : run * axes.size[1];
+    const int64_t period = steps_within_run ? axes.size[0] : run * axes.size[1];
+    step = steps_within_run ? run : axes.stride[1];
+    end = (byte / period + 1) * period;
   }
-
-  // Must be called for consecutive runs.
-  char* at(int64_t byte) {
-    if (byte < end_) return address_ += step_;
-    end_ = (byte / period_ + 1) * period_;
-    return address_ = row_.at(byte);
-  }
-
- private:
-  Row row_;
-  int64_t step_, period_, end_ = 0;
-  char* address_ = nullptr;
 };
 
 // `Run` is an integral_constant for the short runs, so that each becomes one move.
 template <class Run>
 void copy_runs(Row from, Row to, int64_t begin, int64_t end, Run run) {
-  Cursor target(to, run);
-  if (!from) {
-    for (int64_t byte = begin; byte < end; byte += run) std::memset(target.at(byte), 0, run);
-    return;
+  while (begin < end) {
+    const Stretch target(to, begin, run), source = from ? Stretch(from, begin, run) : target;
+    const int64_t count = (std::min({end, target.end, source.end}) - begin) / run;
+    if (from)
+      for (int64_t i = 0; i < count; ++i)
+        std::memcpy(target.address + i * target.step, source.address + i * source.step, run);
+    else
+      for (int64_t i = 0; i < count; ++i) std::memset(target.address + i * target.step, 0, run);
+    begin += count * run;
   }
-  Cursor source(from, run);
-  for (int64_t byte = begin; byte < end; byte += run) std::memcpy(target.at(byte), source.at(byte), run);
 }
 
 }  // namespace
