@@ -44,6 +44,13 @@ int64_t StridedCopy::rows() const {
   return rows;
 }
 
+int64_t StridedCopy::source_span() const {
+  int64_t span = row_bytes;
+  for (const Axis& axis : axes)
+    if (axis.source != kAcrossTensors) span += (axis.extent - 1) * axis.source;
+  return span;
+}
+
 uint64_t address_bits(const std::vector<char*>& addresses) {
   uint64_t bits = 0;
   for (const char* address : addresses) bits |= reinterpret_cast<uintptr_t>(address);

@@ -29,6 +29,8 @@ struct StridedCopy {
   // The widest access that is aligned in every row, on both sides.
   int width() const;
   int64_t rows() const;
+  // From the first byte of a source tensor to its last.
+  int64_t source_span() const;
 
   // `tensor` counts along the list, and means nothing to the other side.
   char* source(int tensor) const { return sources[sources.size() > 1 ? tensor : 0]; }

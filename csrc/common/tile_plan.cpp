@@ -99,11 +99,10 @@ class Planner {
     const int element = plan_.element_bytes = copy.width();
     if (copy.row_bytes > element) axes_.push_back({{copy.row_bytes / element, element, element}});
     for (const Axis& axis : copy.axes) axes_.push_back({axis});
-    plan_.source_span = element;
+    plan_.source_span = copy.source_span();
     for (TileAxis& axis : axes_) {
       by_target_.push_back(&axis);
       if (axis.source != 0) by_source_.push_back(&axis);  // An expanded axis is staged once.
-      plan_.source_span += step_along(axis, axis.extent - 1).source;
     }
     std::sort(by_source_.begin(), by_source_.end(), [](auto* a, auto* b) { return a->source < b->source; });
   }
@@ -138,7 +137,7 @@ class Planner {
     for (const TileAxis& axis : axes_) bytes *= axis.taken;
     if (bytes <= room.bytes && lay_out() && plan_.footprint() <= room.footprint) return true;
     run.axis->taken = before;
-    lay_out();
+    lay_out();  // `ragged_` and the seam steer the next attempt
     return false;
   }
 
