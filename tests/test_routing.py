@@ -34,7 +34,9 @@ def test_plan_key_dtypes(device, dtype):
 
 @settings(max_examples=60)
 @given(
-    count=st.sampled_from([0, 1, 31, 33, 4095, 4096, 4097, 20_000, 131_072, 131_073, 300_001]),
+    count=st.sampled_from(
+        [0, 1, 31, 33, 4095, 4096, 4097, 20_000, 65_536, 65_537, 131_073, 300_001, 1_048_577]
+    ),
     groups=st.sampled_from([1, 2, 3, 64, 255, 256, 511, 512, 513, 70_000, 262_143, 262_144, 3_000_000]),
     skew=st.sampled_from([1, 8]),
     seed=st.integers(0, 99),
@@ -88,6 +90,20 @@ def test_rows_outside_the_plan_are_never_read(device):
     assert out[:, 0].tolist() == [1, 0, 14]
     assert rows.grad[:, 0].tolist() == [1, 3, 2, 0, 0]
     assert weights.grad.tolist() == [[8, 0], [0, 0], [32, 16]]
+
+
+@pytest.mark.parametrize("width", [17, 23, 129])
+def test_what_lies_between_rows_reaches_no_result(device, width):
+    """Misaligned rows are loaded in whole words, which overhang them."""
+
+    def among_nans(count):
+        buffer = torch.full((count, width + 4), float("nan"), dtype=torch.float16, device=device)
+        return buffer[:, 1:-3].fill_(1)
+
+    plan, weights = plan_of([[0, 1]] * 9, 2, device), torch.ones(9, 2, device=device, requires_grad=True)
+    out = mm.combine(among_nans(18), plan, weights, among_nans(9))
+    out.backward(among_nans(9))
+    assert (out == 3).all() and (weights.grad == width).all()
 
 
 @pytest.mark.parametrize("choices", [0, 129, 4096])

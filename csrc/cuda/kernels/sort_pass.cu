@@ -13,17 +13,17 @@ namespace {
 
 constexpr int kThreads = kMaxBins;  // a thread to a bin
 constexpr int kWarps = kThreads / kWarpSize;
-constexpr int kItems = 8;
-constexpr int kTile = kThreads * kItems;
+constexpr int kMostItems = 8;  // of a thread
 // Up to this many tiles, each block adds up the others' counts itself, which is cheaper than a launch.
 constexpr int kMostUnscannedTiles = 32;
+constexpr int kResidentTiles = 256;  // about, on a large GPU
 
 using BlockScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
 // A count for each tile and bin, laid out to suit whichever kernel sums along the tiles.
 struct Counts {
   int32_t* data;
-  int tiles, bins;
+  int items, tiles, bins;
 
   __host__ __device__ bool is_scanned() const { return tiles > kMostUnscannedTiles; }
   __device__ int32_t& at(int tile, int bin) const {
@@ -32,26 +32,35 @@ struct Counts {
   __device__ int32_t& total(int bin) const { return data[int64_t(bins) * tiles + bin]; }
 };
 
-int tiles_of(const SortPass& pass) { return greater<int64_t>(ceil_div(pass.labels.count, kTile), 1); }
+// A block's time grows with its items, so a short sort spreads them thinly: over one tile if they fit, over
+// as many as need no scan if that leaves them half empty, or else over as many as run at once. On an H100 a
+// plan of 200,000 keys then takes 10.5 µs rather than 16.
+Counts counts_of(const SortPass& pass, void* scratch) {
+  const int64_t rows = greater<int64_t>(ceil_div(pass.labels.count, kThreads), 1);
+  const bool needs_no_scan = rows <= kMostUnscannedTiles * kMostItems / 2;
+  const int spread = rows <= kMostItems ? 1 : needs_no_scan ? kMostUnscannedTiles : kResidentTiles;
+  const int items = lesser<int64_t>(ceil_div(rows, spread), kMostItems);
+  return {static_cast<int32_t*>(scratch), items, int(ceil_div(rows, items)), pass.bins()};
+}
 
 // A thread's entries. A warp holds consecutive ones, a lane to an entry, so that ranking in order is stable.
 struct Items {
-  uint64_t entries[kItems];
+  uint64_t entries[kMostItems];
   int valid;
   int64_t largest_label = -1;
 
-  __device__ explicit Items(const SortPass& pass) {
-    const int64_t first = int64_t(blockIdx.x) * kTile + threadIdx.x / kWarpSize * (kWarpSize * kItems) +
-                          threadIdx.x % kWarpSize;
-    valid = lesser<int64_t>(greater<int64_t>(ceil_div(pass.labels.count - first, kWarpSize), 0), kItems);
+  __device__ Items(const SortPass& pass, int items) {
+    const int lane = threadIdx.x % kWarpSize;
+    const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x - lane) * items + lane;
+    valid = lesser<int64_t>(greater<int64_t>(ceil_div(pass.labels.count - first, kWarpSize), 0), items);
     if (pass.input) {
       for_each([&](int i) { entries[i] = pass.input[first + i * kWarpSize]; });
       return;
     }
-    int64_t labels[kItems];
+    int64_t labels[kMostItems];
     pass.labels.visit([&](auto type) {
       using Bits = typename decltype(type)::type;
-      Bits bits[kItems];
+      Bits bits[kMostItems];
       for_each([&](int i) { bits[i] = pass.labels.load<Bits>(first + i * kWarpSize); });
       for_each([&](int i) { labels[i] = pass.labels.decode(bits[i]); });
     });
@@ -64,7 +73,7 @@ struct Items {
   template <class F>
   __device__ void for_each(F f) const {
 #pragma unroll
-    for (int i = 0; i < kItems; ++i)
+    for (int i = 0; i < kMostItems; ++i)
       if (i < valid) f(i);
   }
 };
@@ -74,7 +83,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ int32_t histogram[kMaxBins];
   histogram[threadIdx.x] = 0;
   await_stream();
-  const Items items(pass);
+  const Items items(pass, counts.items);
   __syncthreads();
   items.for_each([&](int i) { atomicAdd(&histogram[pass.digit(items.entries[i])], 1); });
   __syncthreads();
@@ -114,7 +123,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     place_kernel(const __grid_constant__ SortPass pass, Counts counts, Faults faults) {
   __shared__ union {
     uint16_t warp_counts[kWarps][kMaxBins];
-    uint64_t sorted[kTile];
+    uint64_t sorted[kThreads * kMostItems];
   } tile;
   __shared__ int32_t to_global[kMaxBins];  // from a rank within the tile to the final one
   __shared__ BlockScan::TempStorage scratch[2];
@@ -126,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   // This bin's entries in earlier tiles, and in all of them.
   int32_t earlier = 0, total = 0;
-  const Items items(pass);
+  const Items items(pass, counts.items);
   if (owns_bin && counts.is_scanned()) {
     earlier = counts.at(blockIdx.x, bin);
     total = counts.total(bin);
@@ -141,9 +150,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   pass.check_label(items.largest_label, faults);
 
   // Rank each entry among those of its warp and bin.
-  int ranks[kItems];
+  int ranks[kMostItems];
 #pragma unroll
-  for (int i = 0; i < kItems; ++i) {
+  for (int i = 0; i < kMostItems; ++i) {
+    if (i == counts.items) break;
     const bool active = i < items.valid;
     const int digit = active ? pass.digit(items.entries[i]) : 0;
     const unsigned peers = peers_of(digit, pass.bits, active);
@@ -183,10 +193,11 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
   items.for_each([&](int i) { tile.sorted[ranks[i]] = items.entries[i]; });
   __syncthreads();
-  const int size = lesser<int64_t>(pass.labels.count - int64_t(blockIdx.x) * kTile, kTile);
+  const int64_t whole = kThreads * counts.items;
+  const int size = lesser(pass.labels.count - blockIdx.x * whole, whole);
   const auto for_each_sorted = [&](auto write) {
 #pragma unroll
-    for (int i = 0; i < kItems; ++i)
+    for (int i = 0; i < kMostItems; ++i)
       if (const int rank = i * kThreads + threadIdx.x; rank < size)
         write(tile.sorted[rank], to_global[pass.digit(tile.sorted[rank])] + rank);
   };
@@ -197,12 +208,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 size_t sort_pass_scratch_bytes(const SortPass& pass) {
-  const int tiles = tiles_of(pass);
+  const int tiles = counts_of(pass, nullptr).tiles;
   return tiles == 1 ? 0 : size_t(tiles + 1) * pass.bins() * sizeof(int32_t);
 }
 
 cudaError_t sort_pass(const SortPass& pass, void* scratch, const Context& context) {
-  const Counts counts{static_cast<int32_t*>(scratch), tiles_of(pass), pass.bins()};
+  const Counts counts = counts_of(pass, scratch);
   const Grid tiles{counts.tiles, kThreads};
   if (counts.tiles > 1)
     if (const auto error = launch(count_kernel, tiles, context.stream, pass, counts)) return error;
