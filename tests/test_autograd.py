@@ -32,6 +32,8 @@ def test_gradients_match_the_reference(entry, device):
         (torch.float32, (264,), None),
         (torch.bfloat16, (520,), None),
         (torch.bfloat16, (77,), "offset"),
+        (torch.float16, (1031,), "padded"),
+        (torch.bfloat16, (3, 24), "padded"),
         (torch.float16, (3, 4), "transposed"),
     ):
         args = with_grad(entry.sample(Maker(device, dtype, n=40, row=row, layout=layout)))
