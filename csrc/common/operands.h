@@ -25,9 +25,22 @@ struct Row {
 struct Access {
   uint64_t bits = 0;
   bool contiguous = true;
+  int64_t transposed_bytes = 0;
 
   int width() const { return access_width(bits); }
-  Access operator|(Access other) const { return {bits | other.bits, contiguous && other.contiguous}; }
+  Access operator|(Access other) const {
+    return {bits | other.bits, contiguous && other.contiguous, transposed_bytes + other.transposed_bytes};
+  }
+
+  // How much of each row a launch should take. The rows of a transposed matrix share their sectors with their
+  // neighbours, which may be reached much later. Those are still cached if a launch keeps to a slab of
+  // columns: on an H100 a sum of shuffled rows then takes a third of the time.
+  int64_t slab_bytes(int64_t row_bytes) const {
+    constexpr int64_t kCachedBytes = 16 << 20;
+    if (transposed_bytes <= kCachedBytes) return row_bytes;
+    const int64_t sectors = ceil_div(row_bytes, kSectorBytes * ceil_div(transposed_bytes, kCachedBytes));
+    return lesser(sectors * kSectorBytes, row_bytes);
+  }
 };
 
 // A tensor whose leading dimensions number its rows. An absent one has no data and no rows.
@@ -41,8 +54,9 @@ struct Rows {
   MMOPS_HOST_DEVICE Row operator[](int64_t row) const { return {data + outer.offset(row), &inner, bounds}; }
 
   Access access() const {
+    const bool is_transposed = inner.rank > 1 && outer.rank > 0 && outer.stride[0] < kSectorBytes;
     return {reinterpret_cast<uintptr_t>(data) | outer.stride_bits() | inner.size[0] | inner.stride_bits(1),
-            inner.rank <= 1};
+            inner.rank <= 1, is_transposed ? bounds.end - bounds.begin : 0};
   }
 };
 

@@ -22,12 +22,11 @@ struct Move {
 
 // Routes derive from this, and override what they need.
 struct RouteTraits {
-  static constexpr bool kInPlace = false;   // writes to an argument, so the CPU checks before it moves
-  static constexpr int kLookups = 2;        // about how many trips to memory it takes to resolve a move
-  static constexpr bool kScatters = false;  // may write rows that lie far apart
-  // If so, `const Rows* foreseen() const` may return rows of which move i reads the i-th, whatever it looks
-  // up.
-  static constexpr bool kForesees = false;
+  static constexpr bool kInPlace = false;  // writes to an argument, so the CPU checks before it moves
+  static constexpr int kLookups = 2;       // about how many trips to memory it takes to resolve a move
+  // May write rows that lie far apart. If so, `const Rows* foreseen() const` may return rows of which move i
+  // reads the i-th, whatever it looks up.
+  static constexpr bool kScatters = false;
   static constexpr bool kClears = false;
   static constexpr bool kScales = false;  // may be run with weights
 };

@@ -49,12 +49,16 @@ struct Strided {
   using Loaded = Value;
   static constexpr int kWordsPerThread = kBytes == kWordBytes ? 4 : 8;
 
+  // Most have evenly spaced words, and need no walk along their axes.
   struct Target {
     char* data;
     const Axes* axes;
-    int64_t skipped;
+    union {
+      int64_t skipped;  // with axes
+      int64_t step;     // without
+    };
 
-    __device__ char* at(int i) const { return data + axes->walk((skipped + i) * kBytes); }
+    __device__ char* at(int i) const { return data + (axes ? axes->walk((skipped + i) * kBytes) : i * step); }
   };
   using Source = Target;
 
@@ -62,7 +66,13 @@ struct Strided {
 
   int64_t words() const { return row_bytes / kBytes; }
 
-  __device__ Target target(Row row, int64_t skipped) const { return {row.data, row.axes, skipped}; }
+  __device__ Target target(Row row, int64_t skipped) const {
+    if (!row) return {};
+    const Axes& axes = *row.axes;
+    if (axes.rank > 2 || (axes.rank == 2 && axes.size[0] > kBytes)) return {row.data, &axes, skipped};
+    const int64_t step = axes.rank == 2 ? axes.stride[1] : kBytes;
+    return {row.data + skipped * step, nullptr, step};
+  }
   __device__ Source source(const Move& move, int64_t skipped) const {
     return target(move.to ? move.from : Row{}, skipped);
   }

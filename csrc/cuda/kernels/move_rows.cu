@@ -48,13 +48,15 @@ struct Resolved {
 
 // The words of all the moves form one sequence, of which each block takes an equal share.
 struct Tiling {
-  int64_t moves, words;  // in a move: at least one, since even a row of no width is resolved
+  int64_t moves;
+  int64_t first_word, words;  // of each move: at least one, since even a row of no width is resolved
   int capacity;
   Divisor pitch;  // between moves, among a block's items
 
-  Tiling(int64_t moves, int64_t row_words, int most)
+  Tiling(int64_t moves, Span slab, int most)
       : moves(moves),
-        words(greater<int64_t>(row_words, 1)),
+        first_word(slab.begin),
+        words(greater<int64_t>(slab.size(), 1)),
         capacity(most),
         pitch(lesser<int64_t>(words, most)) {
     // Short rows stay whole, which costs little and saves resolving them twice.
@@ -111,7 +113,7 @@ __global__ void __launch_bounds__(kThreads)
     const auto factor = transform.factor(tile.first_move + threadIdx.x);
     const Move move = route(tile.first_move + threadIdx.x, faults);
     if constexpr (Route::kScatters) prefetch_ragged_ends(move.to, carrier.row_bytes);
-    const int64_t skipped = threadIdx.x == 0 ? tile.skipped : 0;
+    const int64_t skipped = tiling.first_word + (threadIdx.x == 0 ? tile.skipped : 0);
     tickets[threadIdx.x] = {carrier.source(move, skipped), carrier.target(move.to, skipped),
                             carrier.target(move.clear, skipped), factor};
   }
@@ -154,35 +156,55 @@ struct Mover {
   const Route& route;
   const Cargo& cargo;
   const Context& context;
+  const Access access = route.access();
+
+  // How many times a block of a large launch fills its threads.
+  template <class Carrier>
+  static int rounds_of(const Carrier&) {
+    return Route::kLookups > 2 ? 2 : 1;
+  }
+  // Short misaligned rows gain 4 points from a second round. Scattered ones lose 10.
+  static int rounds_of(const Realigned& carrier) {
+    return Route::kLookups > 2 || (!Route::kScatters && carrier.row_bytes < kShortRowBytes) ? 2 : 1;
+  }
+  // A round of narrow words is a few KiB. With four, a gather of every other bfloat16 takes a fifth less
+  // time.
+  template <int kBytes>
+  static int rounds_of(const Strided<kBytes>&) {
+    return kBytes <= 4 ? 4 : Route::kLookups > 2 ? 2 : 1;
+  }
 
   template <class Carrier, class Transform = Unchanged>
   cudaError_t with(const Transform& transform = {}) const {
     const Carrier carrier{cargo.row_bytes};
-    // Short misaligned rows gain 4 points from a second round. Scattered ones lose 10.
-    const bool has_short_rows =
-        std::is_same_v<Carrier, Realigned> && !Route::kScatters && cargo.row_bytes < kShortRowBytes;
-    const bool resolves_slowly = Route::kLookups > 2 || has_short_rows;
-    const int rounds = resolves_slowly && route.moves() * cargo.row_bytes > kSmallBytes ? 2 : 1;
-    const Tiling tiling(route.moves(), carrier.words(), kThreads * Carrier::kWordsPerThread * rounds);
-    return launch(move_rows_kernel<Route, Carrier, Transform>,
-                  {tiling.blocks(), kThreads, tiling.most_moves() * sizeof(Resolved<Carrier, Transform>)},
-                  context.stream, route, carrier, transform, tiling, context.faults);
+    const int rounds = route.moves() * cargo.row_bytes > kSmallBytes ? rounds_of(carrier) : 1;
+    const int64_t words = carrier.words(),
+                  slab = access.contiguous
+                             ? words
+                             : access.slab_bytes(cargo.row_bytes) / int(sizeof(typename Carrier::Value));
+    int64_t first = 0;
+    do {
+      const Tiling tiling(route.moves(), {first, lesser(first + slab, words)},
+                          kThreads * Carrier::kWordsPerThread * rounds);
+      const Grid grid{tiling.blocks(), kThreads, tiling.most_moves() * sizeof(Resolved<Carrier, Transform>)};
+      if (const auto error = launch(move_rows_kernel<Route, Carrier, Transform>, grid, context.stream, route,
+                                    carrier, transform, tiling, context.faults))
+        return error;
+    } while ((first += slab) < words);
+    return cudaSuccess;
   }
 
   // Shorter rows are mostly ends.
-  bool worth_realigning(Access access) const {
-    return access.contiguous && cargo.row_bytes >= 4 * kWordBytes;
-  }
+  bool worth_realigning() const { return access.contiguous && cargo.row_bytes >= 4 * kWordBytes; }
 
   cudaError_t copy() const {
-    const Access access = route.access();
     if (access.contiguous && access.width() == 16) {
-      if constexpr (Route::kForesees)
+      if constexpr (Route::kScatters)
         if (route.foreseen() && cargo.row_bytes >= kLeastForeseenBytes) return with<Foreseen>();
       return with<Wide>();
     }
     if (access.contiguous && access.width() == 8) return with<Aligned<8, 8, false>>();
-    if (worth_realigning(access)) return with<Realigned>();
+    if (worth_realigning()) return with<Realigned>();
     return with_width(access.width(), [&](auto width) { return with<Strided<width>>(); });
   }
 
@@ -193,9 +215,8 @@ struct Mover {
     } else {
       const Scaled<T> scaled{cargo.weights};
       if constexpr (kIsTuned<T>) {
-        const Access access = route.access();
         if (access.contiguous && access.width() == 16) return with<Wide>(scaled);
-        if (worth_realigning(access)) return with<Realigned>(scaled);
+        if (worth_realigning()) return with<Realigned>(scaled);
       }
       return with<Strided<sizeof(T)>>(scaled);
     }
