@@ -126,9 +126,8 @@ def run_on_garbage(entry, device, good, bad, spoils_late):
         assert device == "cpu"
         drained.faults.append(str(error))
 
-    # Summing reads every element. Only segments promise nothing after a fault.
-    sums = [tensor.detach().sum().item() for tensor in (*results, *grads)]
-    assert all(map(math.isfinite, sums)) or (drained.faults and entry.function is mm.segment_reduce)
+    # Summing reads every element.
+    assert all(math.isfinite(tensor.detach().sum().item()) for tensor in (*results, *grads))
     for tensor, before in zip(tensors_of(leaves), tensors_of(bad), strict=True):
         assert torch.equal(tensor.detach().cpu(), before)
     for i, buffer in guarded.items():

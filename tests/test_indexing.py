@@ -137,6 +137,15 @@ def test_values_may_alias_x_only_out_of_place(device):
     assert "shares memory with values" in message_of(mm.index_put_, x, [index], x)
 
 
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_overlap_that_is_missed_stays_within_bounds(device, accumulate):
+    """PyTorch cannot tell that sliding windows overlap each other, or a strided view of them."""
+    buffer = torch.ones(3000, device=device)
+    x = buffer[1000:2000].unfold(0, 37, 3)
+    mm.index_put_(x, [torch.randint(len(x), (100,), device=device)], x[::3][:100], accumulate)
+    assert (buffer[:1000] == 1).all() and (buffer[2000:] == 1).all() and (buffer >= 1).all()
+
+
 def test_the_result_keeps_dense_strides(device):
     x = torch.zeros(2, 3, 4, device=device).permute(2, 0, 1)
     assert put(x, [[1]], 1.0, device=device).stride() == x.stride()
@@ -173,6 +182,39 @@ def test_scalars_add_up_in_runs_of_any_length(device, deterministic, dtype):
     x, values = torch.randint(-1, 2, (8,)).to(dtype), torch.randint(-1, 2, (len(index), 3)).to(dtype)
     out = mm.index_put(x.to(device), [index.to(device)], values.to(device)[:, 1], accumulate=True)
     assert torch.equal(out.cpu(), x.long().index_add(0, index, values[:, 1].long()).to(dtype))
+
+
+@pytest.mark.parametrize("layout", [None, "offset", "sliced"])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(torch.int8, 48), (torch.int8, 1031), (torch.float32, 12)], ids=str
+)
+def test_rows_add_up_in_runs_of_any_length(device, deterministic, dtype, width, layout):
+    """Lengths round the steps of the search for a run's end, round a chunk, and past a block of chunks."""
+    lengths = [
+        7,
+        8,
+        9,
+        0,
+        63,
+        64,
+        65,
+        127,
+        128,
+        129,
+        130,
+        255,
+        256,
+        257,
+        1,
+        513,
+        70_000 if width < 99 else 999,
+    ]
+    for order in lengths, lengths[::-1], [128, 256, 129]:
+        index = torch.arange(len(order)).repeat_interleave(torch.tensor(order))[torch.randperm(sum(order))]
+        x, values = (torch.randint(-9, 9, (n, width), dtype=dtype) for n in (len(order), len(index)))
+        expected = x.int().index_add(0, index, values.int()).to(dtype)
+        x, values = (lay_out(t.to(device), layout) for t in (x, values))
+        assert torch.equal(mm.index_put_(x, [index.to(device)], values, True).cpu(), expected)
 
 
 def test_racing_writes_keep_elements_whole(device):

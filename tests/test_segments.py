@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import torch_mmops as mm
 
 from helpers import assert_same_bits, fault_of, message_of
+from op_table.entry import lay_out
 from op_table.segments import grouped_reference, reduce_reference
 
 
@@ -47,6 +48,28 @@ def test_any_skew_against_float64(device, lengths, start, width, dtype, reduce, 
     torch.testing.assert_close(out, expected, rtol=eps, atol=30 * max(lengths) * min(eps, 2e-7))
     got, want = (torch.autograd.grad(y, x, torch.ones_like(y))[0] for y in (out, expected))
     torch.testing.assert_close(got, want, rtol=100 * eps if dtype.itemsize > 2 else 2 * eps, atol=1e-6)
+
+
+@pytest.mark.parametrize("layout", ["padded", "sliced", "transposed"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.complex64], ids=str)
+def test_long_segments_of_strided_rows(device, dtype, layout):
+    x, offsets = torch.randint(-2, 3, (1500, 3, 24)).to(dtype), torch.tensor([2, 5, 700, 700, 830, 1499])
+    x, index = x * (1 + 2j) if dtype.is_complex else x, torch.randperm(1500)
+    out = mm.segment_reduce(lay_out(x.to(device), layout), offsets.to(device), index.to(device))
+    assert torch.equal(out.cpu(), torch.stack([x[part].sum(0) for part in index.tensor_split(offsets)[1:-1]]))
+
+
+@pytest.mark.parametrize("view", [lambda x: x.view(-1, 75, 2)[..., 1], lambda x: x.view(150, -1).T])
+def test_large_strided_rows(cuda, view):
+    """Past 32 MiB a block moves more of them, and a transposed matrix is taken a few columns at a time."""
+    x = view(torch.randint(9, (120_000 * 150,), device=cuda, dtype=torch.float32))
+    index, offsets = torch.randperm(len(x), device=cuda), ints([0, 3, 50_000, len(x)], cuda)
+    rows = x[index]
+    assert torch.equal(mm.gather_rows(x, index), rows)
+    sums = torch.stack([part.sum(0) for part in rows.tensor_split([3, 50_000])])
+    assert torch.equal(mm.segment_reduce(x, offsets, index), sums)
+    expected = x.index_copy(0, index, rows + 1)
+    assert torch.equal(mm.index_put_(x, [index], rows + 1), expected)
 
 
 def test_the_same_bits_every_time(device):

@@ -124,7 +124,7 @@ struct PackCells {
 // A launch takes longer the more bytes it is passed, so a lone index tensor has an instance of its own.
 template <int kCapacity>
 struct IndexRoute : RouteTraits {
-  static constexpr bool kInPlace = true, kScatters = true, kForesees = true;
+  static constexpr bool kInPlace = true, kScatters = true;
 
   Rows x, values;
   bool is_put;
@@ -148,6 +148,8 @@ struct IndexRoute : RouteTraits {
 // The runs of equal keys in sorted entries. Segment m is the run that starts at entry m, if one does, so the
 // work follows the number of entries, however many cells there are.
 struct Runs : SegmentationTraits {
+  static constexpr bool kAreRuns = true;
+
   int64_t segments, entries, cells;
   const uint64_t* sorted;
   EntryFormat format;
@@ -157,21 +159,38 @@ struct Runs : SegmentationTraits {
 
   MMOPS_HOST_DEVICE int64_t key(int64_t entry) const { return format.key(sorted[entry]); }
 
-  MMOPS_HOST_DEVICE Segment segment(int64_t m, const Faults&) const {
-    const int64_t cell = key(m), previous = key(greater<int64_t>(m - 1, 0));
-    if (cell == cells || (m > 0 && previous == cell)) return {};
-    int64_t step = 1;  // most runs are short, so gallop before bisecting
-    while (m + step < entries && key(m + step) == cell) step *= 2;
-    const auto in_run = [&](int64_t entry) { return key(entry) == cell; };
-    return {{m, partition_point(m + step / 2 + 1, lesser(m + step, entries), in_run)}, cell};
+  // How many of the `most` entries after `entry`, or before it, are in its run. Each trip to memory tries
+  // several, in steps that grow until one lands outside and then shrink.
+  MMOPS_HOST_DEVICE int reach(int64_t entry, int direction, int most) const {
+    constexpr int kWays = 8;
+    const int64_t cell = key(entry);
+    int known = 0;
+    bool grows = true;
+    MMOPS_KEEP_LOOP
+    for (int64_t step = 1; step > 0 && known < most; step = grows ? step * kWays : step / kWays) {
+      int inside = 0;
+      for (int i = 1; i < kWays; ++i)
+        inside += key(entry + direction * lesser<int64_t>(known + i * step, most)) == cell;
+      known = lesser<int64_t>(known + inside * step, most);
+      grows &= inside == kWays - 1;
+    }
+    return known;
   }
 
-  MMOPS_HOST_DEVICE int64_t owner(int64_t entry) const {
-    const int64_t cell = key(entry);
-    int64_t step = 1;
-    while (step <= entry && key(entry - step) == cell) step *= 2;
-    const auto before_run = [&](int64_t other) { return key(other) != cell; };
-    return partition_point(greater<int64_t>(entry - step + 1, 0), entry - step / 2, before_run);
+  MMOPS_HOST_DEVICE Segment segment(int64_t m, const Faults&) const {
+    const int64_t cell = key(m), previous = key(greater<int64_t>(m - 1, 0)),
+                  next = key(lesser(m + 1, entries - 1));
+    if (cell == cells || (m > 0 && previous == cell)) return {};
+    return {{m, m + 1 + (next == cell ? reach(m, 1, entries - 1 - m) : 0)}, cell};
+  }
+
+  // The run that holds the first entry of a chunk. Only its last chunk needs all of it: for the others it is
+  // cut off a chunk away on either side, which saves most of the search.
+  MMOPS_HOST_DEVICE Segment around(int64_t first, int64_t length) const {
+    if (key(first) == cells) return {};
+    const int after = reach(first, 1, lesser(length, entries - 1 - first));
+    const int before = reach(first, -1, after < length ? first : lesser(length, first));
+    return {{first - before, first + 1 + after}, key(first)};
   }
 
   MMOPS_HOST_DEVICE int64_t row(int64_t, int64_t entry) const {

@@ -33,6 +33,7 @@ struct SegmentationTraits {
   static constexpr bool kNegativeIsPadding = false;
   static constexpr bool kOnlySums = true;
   static constexpr bool kMayOverlap = false;  // if they are faulty
+  static constexpr bool kAreRuns = false;     // if so, it has `around` in place of `owner`: see `Runs`
   static constexpr bool kIsTuned = true;      // worth the build time of wide CUDA kernels
   static constexpr FaultKind kRowFault = FaultKind::kIndex;
 };
@@ -158,9 +159,6 @@ struct Chunks {
     int64_t owner = -1;
     Segment segment;
     Span span;
-
-    // The whole segment if this is its last piece, which is the one that the second pass starts from.
-    MMOPS_HOST_DEVICE Segment ending() const { return span.end == segment.span.end ? segment : Segment{}; }
   };
 
   int64_t length, count;
@@ -173,9 +171,16 @@ struct Chunks {
 
   template <class Segmentation>
   MMOPS_HOST_DEVICE Piece piece(const Segmentation& segmentation, int64_t chunk, const Faults& faults) const {
-    const int64_t first = chunk * length, owner = segmentation.owner(first);
-    if (Segmentation::kMayOverlap && owner < 0) return {};
-    const Segment segment = segmentation.segment(owner, faults);
+    const int64_t first = chunk * length;
+    int64_t owner = 0;
+    Segment segment;
+    if constexpr (Segmentation::kAreRuns) {
+      segment = segmentation.around(first, length);
+    } else {
+      owner = segmentation.owner(first);
+      if (Segmentation::kMayOverlap && owner < 0) return {};
+      segment = segmentation.segment(owner, faults);
+    }
     const auto [begin, end] = segment.span;
     if (end - begin <= length || first < begin || first >= end) return {};
     return {owner, segment, {first - begin < length ? begin : first, lesser(first + length, end)}};
@@ -186,8 +191,8 @@ struct Chunks {
   MMOPS_HOST_DEVICE Piece whole(const Segmentation& segmentation, int64_t m, const Faults& faults) const {
     const Segment segment = segmentation.segment(m, faults);
     if (segment.span.size() <= length) return {m, segment, segment.span};
-    if (Segmentation::kMayOverlap && segmentation.owner(segment.span.begin) != m)
-      return {m, {{}, segment.target}};
+    if constexpr (Segmentation::kMayOverlap)
+      if (segmentation.owner(segment.span.begin) != m) return {m, {{}, segment.target}};
     return {};
   }
 

@@ -124,7 +124,7 @@ void reduce(const Segmentation& segmentation, const Reduction& job, Reducer redu
   const Chunks chunks =
       Chunks::of(segmentation, std::max(kLeastChunk, ceil_div(segmentation.entries, most_chunks)));
   const std::unique_ptr<Acc[]> partials(new Acc[chunks.count * columns]);
-  std::vector<Segment> endings(chunks.count);
+  std::vector<Segment> endings(chunks.count);  // each long segment, at its last chunk
 
   const auto accumulate = [&](Worker<Reducer>& worker, Acc* sums, const Chunks::Piece& piece) {
     worker.clear(sums);
@@ -150,7 +150,7 @@ void reduce(const Segmentation& segmentation, const Reduction& job, Reducer redu
     Worker<Reducer> worker(job, reducer);
     for (int64_t chunk = first; chunk < last; ++chunk) {
       const Chunks::Piece piece = chunks.piece(segmentation, chunk, faults);
-      endings[chunk] = piece.ending();
+      if (piece.span.end == piece.segment.span.end) endings[chunk] = piece.segment;
       if (piece.segment.target >= 0) accumulate(worker, &partials[chunk * columns], piece);
     }
   });

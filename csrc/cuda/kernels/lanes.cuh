@@ -15,7 +15,7 @@ struct Window {
   int begin, end;
 };
 
-// An entry's row: first its number, then its address, which is null if it adds nothing.
+// A row to add: first its number, then its address, which is null if it adds nothing.
 union Term {
   int64_t number;
   const char* address;
@@ -29,7 +29,7 @@ struct AlignedLane {
 
   __device__ AlignedLane(Window, int index, const char*) : byte(index * kWordBytes) {}
 
-  __device__ static Term term(const Reduction&, const char* row, int64_t part) {
+  __device__ static Term term(Bounds, const char* row, int64_t, int64_t part) {
     return {reinterpret_cast<int64_t>(row + part)};
   }
 
@@ -40,7 +40,7 @@ struct AlignedLane {
 
   // Calls `f(r, word)` for each of the first `count` terms that has a row, up to kRows of them.
   template <int kRows, class F>
-  __device__ void for_each(const Rows&, const Term* terms, int count, F f) const {
+  __device__ void for_each(const Term* terms, int count, F f) const {
     uint4 words[kRows] = {};
     bool is_live[kRows];
 #pragma unroll
@@ -66,14 +66,16 @@ struct ShiftedLane {
 
   int byte;
   Part part;
+  bool is_inside;  // far enough from both ends of a row to overhang neither
 
   __device__ ShiftedLane(Window window, int index, const char* out)
       : byte(index * kWordBytes - misalignment(out)),
-        part(Part::between(window.begin - byte, window.end - byte)) {}
+        part(Part::between(window.begin - byte, window.end - byte)),
+        is_inside(window.begin <= byte - kWordBytes && byte + 2 * kWordBytes <= window.end) {}
 
-  __device__ static Term term(const Reduction& job, const char* row, int64_t part) {
-    const Bounds words = whole_words(job.rows.bounds);
-    const bool at_end = row < words.begin || row + job.row_bytes > words.end;
+  __device__ static Term term(Bounds tensor, const char* row, int64_t row_bytes, int64_t part) {
+    const Bounds words = whole_words(tensor);
+    const bool at_end = row < words.begin || row + row_bytes > words.end;
     return {reinterpret_cast<int64_t>(row + part) | (at_end ? kAtEnd : 0)};
   }
 
@@ -89,7 +91,7 @@ struct ShiftedLane {
   __device__ void write(char* row, uint4 word) const { store_part<sizeof(T)>(row + byte, word, part); }
 
   template <int kRows, class F>
-  __device__ void for_each(const Rows& of, const Term* terms, int count, F f) const {
+  __device__ void for_each(const Term* terms, int count, F f) const {
     Term rows[kRows];
     bool are_ordinary = true;
 #pragma unroll
@@ -99,8 +101,12 @@ struct ShiftedLane {
     }
     if (!are_ordinary) {
       MMOPS_KEEP_LOOP
-      for (int r = 0; r < kRows && r < count; ++r)
-        if (const Term term{terms[r].number & ~kAtEnd}; term.address) f(r, read(of, term.address));
+      for (int r = 0; r < kRows && r < count; ++r) {
+        const Term term{terms[r].number & ~kAtEnd};
+        if (!term.address) continue;
+        const Unaligned word{term.address + byte, part, is_inside || terms[r].number > 0};
+        f(r, word.finish<sizeof(T)>(word.start()));
+      }
       return;
     }
 

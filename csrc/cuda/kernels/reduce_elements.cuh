@@ -1,5 +1,5 @@
-// The row reducer for rows that are strided or very short: a thread to each element of each task, which looks
-// up its own entries. A task is a short segment, or one piece of a long one: see Note [Long segments].
+// The row reducer for rows that are strided or very short: a thread to a few columns of each task, which
+// looks up its own entries. A task is a short segment, or one piece of a long one: see Note [Long segments].
 #pragma once
 
 #include "cuda/kernels/partials.cuh"
@@ -9,65 +9,100 @@ namespace mmops::cuda::reduce_elements {
 constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 4;
 
-template <class Segmentation, class Reducer>
+// A thread's columns: kPacks packs of kPackSize elements, each of which is contiguous and aligned.
+template <int kPackSize_, int kPacks_>
+struct Shape {
+  static constexpr int kPackSize = kPackSize_, kPacks = kPacks_;
+};
+
+// A task has `lanes` threads, and at least one: rows of no width still have their indices checked.
+template <class Segmentation, class Reducer, class Shape>
 __global__ void __launch_bounds__(kThreads)
     kernel(const __grid_constant__ Segmentation segmentation, const __grid_constant__ Reduction job,
-           Reducer reducer, const __grid_constant__ Partials<typename Reducer::Acc> partials, Faults faults) {
+           Reducer reducer, const __grid_constant__ Partials<typename Reducer::Acc> partials, int64_t lanes,
+           Faults faults) {
   using T = typename Reducer::Element;
   using Acc = typename Reducer::Acc;
-  // Rows of no width have no address, but their indices are still checked.
-  const bool has_width = partials.columns.size() > 0;
+  using Elements = Pack<T, Shape::kPackSize>;
+  constexpr int kPacks = Shape::kPacks;
   const uint64_t item = uint64_t(blockIdx.x) * kThreads + threadIdx.x;
-  const int64_t task = partials.columns.size() > 1 ? item / partials.columns.size() : item;
-  const int64_t column = has_width ? item - task * partials.columns.size() : 0;
-  const int64_t byte = (partials.columns.begin + column) * sizeof(T), offset = job.rows.inner.offset(byte);
+  const int64_t task = lanes > 1 ? item / lanes : item, lane = item - task * lanes;
   const bool is_chunk = task < partials.chunks.count;
+  const auto column_of = [&](int p) { return (lane + p * lanes) * Shape::kPackSize; };
+  const auto byte_of = [&](int p) { return (partials.columns.begin + column_of(p)) * sizeof(T); };
+  const auto address = [&](const Rows& of, int64_t row, int p) {
+    return of[row].data + of.inner.offset(byte_of(p));
+  };
+  const auto for_each_pack = [&](auto f) {
+#pragma unroll
+    for (int p = 0; p < kPacks; ++p)
+      if (column_of(p) < partials.columns.size()) f(p);
+  };
+  int64_t offsets[kPacks] = {};
+  for_each_pack([&](int p) { offsets[p] = job.rows.inner.offset(byte_of(p)); });
 
   await_stream();
   if (task - partials.chunks.count >= segmentation.segments) return;
   const Chunks::Piece piece = is_chunk
                                   ? partials.chunks.piece(segmentation, task, faults)
                                   : partials.chunks.whole(segmentation, task - partials.chunks.count, faults);
-  if (is_chunk && column == 0) partials.record(task, piece);
+  if (is_chunk && lane == 0) partials.record(task, piece);
   const int64_t target = piece.segment.target;
   if (target < 0) return;
 
-  const T base = job.base && !is_chunk ? load<T>(job.base[target].at(byte)) : T{};
-  const T own = Reducer::kComparesRows && has_width ? load<T>(job.own[target].at(byte)) : T{};
-  Acc sum = reducer.identity();
+  Elements base[kPacks] = {}, own[kPacks] = {};
+  for_each_pack([&](int p) {
+    if (job.base && !is_chunk) base[p] = Elements::load_from(address(job.base, target, p));
+    if (Reducer::kComparesRows) own[p] = Elements::load_from(address(job.own, target, p));
+  });
+  Acc sums[kPacks][Shape::kPackSize];
+  for (auto& pack : sums)
+    for (Acc& sum : pack) sum = reducer.identity();
+
   MMOPS_KEEP_LOOP
   for (int64_t entry = piece.span.begin; entry < piece.span.end; entry += kRowsInFlight) {
     const int count = lesser<int64_t>(piece.span.end - entry, kRowsInFlight);
     decltype(segmentation.row(0, 0)) rows[kRowsInFlight] = {};
-    T values[kRowsInFlight] = {}, rivals[kRowsInFlight] = {};
-    bool is_live[kRowsInFlight];
+    Elements values[kRowsInFlight][kPacks] = {}, rivals[kRowsInFlight][kPacks] = {};
+    const char* starts[kRowsInFlight] = {};
 #pragma unroll
     for (int r = 0; r < kRowsInFlight; ++r)
       if (r < count) rows[r] = segmentation.row(piece.owner, entry + r);
 #pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r) {
-      is_live[r] = r < count && names_row<Segmentation>(rows[r], job.rows, faults) && has_width;
-      if (is_live[r]) values[r] = load<T>(job.rows[rows[r]].data + offset);
-      if (is_live[r] && Reducer::kComparesRows) rivals[r] = load<T>(job.rivals[rows[r]].at(byte));
-    }
+    for (int r = 0; r < kRowsInFlight; ++r)
+      if (r < count && names_row<Segmentation>(rows[r], job.rows, faults)) starts[r] = job.rows[rows[r]].data;
+#pragma unroll
+    for (int r = 0; r < kRowsInFlight; ++r)
+      for_each_pack([&](int p) {
+        if (!starts[r]) return;
+        values[r][p] = Elements::load_from(starts[r] + offsets[p]);
+        if (Reducer::kComparesRows) rivals[r][p] = Elements::load_from(address(job.rivals, rows[r], p));
+      });
 #pragma unroll
     for (int r = 0; r < kRowsInFlight; ++r) {
       // A faulty entry reads as zero, which only an extreme notices.
-      if (std::is_same_v<Reducer, Extreme<T>> ? r >= count : !is_live[r]) continue;
-      Acc term = values[r];
-      if constexpr (Reducer::kComparesRows)
-        term = reducer.term(term, rivals[r], own);
-      else if (job.weights)
-        term = multiply(job.weights.template get<T>(entry + r), term);
-      sum = reducer.merge(sum, term);
+      if (std::is_same_v<Reducer, Extreme<T>> ? r >= count : !starts[r]) continue;
+      const Acc weight = job.weights ? job.weights.template get<T>(entry + r) : Acc(1);
+#pragma unroll
+      for (int column = 0; column < kPacks * Shape::kPackSize; ++column) {
+        const int p = column / Shape::kPackSize, i = column % Shape::kPackSize;
+        Acc term = values[r][p][i];
+        if constexpr (Reducer::kComparesRows)
+          term = reducer.term(term, rivals[r][p][i], own[p][i]);
+        else if (job.weights)
+          term = multiply(weight, term);
+        sums[p][i] = reducer.merge(sums[p][i], term);
+      }
     }
   }
 
-  if (!has_width) return;
-  if (is_chunk)
-    partials.at(task, column) = sum;
-  else
-    store(job.out[target].at(byte), T(reducer.finish(sum, base, piece.span.size())));
+  for_each_pack([&](int p) {
+    const auto finished = [&](int i) { return reducer.finish(sums[p][i], base[p][i], piece.span.size()); };
+    if (is_chunk)
+      for (int i = 0; i < Shape::kPackSize; ++i) partials.at(task, column_of(p) + i) = sums[p][i];
+    else
+      store(address(job.out, target, p), Elements::of(finished).bits);
+  });
 }
 
 // The short runs of sorted entries that carry their values. With nothing to look up, a run's first thread
@@ -98,8 +133,8 @@ __global__ void __launch_bounds__(2 * kThreads)
   store(address, T(add(base, sum)));
 }
 
-template <class Segmentation, class Reducer>
-cudaError_t run(Segmentation segmentation, const Reduction& job, Reducer reducer,
+template <int kPackSize, int kPacks, class Segmentation, class Reducer>
+cudaError_t run(Shape<kPackSize, kPacks>, Segmentation segmentation, const Reduction& job, Reducer reducer,
                 const Partials<typename Reducer::Acc>& partials, const Context& context) {
   using T = typename Reducer::Element;
   if constexpr (std::is_same_v<Segmentation, Runs> && sizeof(T) <= PackCells::kMostCarriedBytes) {
@@ -112,9 +147,10 @@ cudaError_t run(Segmentation segmentation, const Reduction& job, Reducer reducer
     }
   }
   const int64_t tasks = partials.chunks.count + segmentation.segments;
-  return launch(kernel<Segmentation, Reducer>,
-                {ceil_div(tasks * greater<int64_t>(partials.columns.size(), 1), kThreads), kThreads},
-                context.stream, segmentation, job, reducer, partials, context.faults);
+  const int64_t lanes = greater<int64_t>(ceil_div(partials.columns.size(), kPackSize * kPacks), 1);
+  return launch(kernel<Segmentation, Reducer, Shape<kPackSize, kPacks>>,
+                {ceil_div(tasks * lanes, kThreads), kThreads}, context.stream, segmentation, job, reducer,
+                partials, lanes, context.faults);
 }
 
 }  // namespace mmops::cuda::reduce_elements

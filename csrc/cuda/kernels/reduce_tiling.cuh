@@ -14,9 +14,8 @@ constexpr int kMostTermBytes = 8 << 10;  // of a block's shared memory
 struct Tiling {
   Divisor lanes, parts;
   int tasks, chunk_tasks;
-  int capacity;  // the entries that shared memory holds
+  int capacity;  // the terms that shared memory holds
   int part_bytes;
-  bool is_weighted;
   // With about one row to a task, a thread has too few loads to keep DRAM busy, and prefetching gains 6
   // points of copy speed on an H100. With more rows it loses 3 to 12.
   bool prefetches;
@@ -25,22 +24,22 @@ struct Tiling {
 
   template <class Segmentation>
   Tiling(const Segmentation& segmentation, const Reduction& job, int64_t chunks, int64_t row_lanes,
-         int term_bytes, bool is_aligned)
-      : is_weighted(job.weights) {
+         int term_bytes, bool is_aligned) {
     constexpr int kMostLanes = 64, kLineLanes = 8;
     parts = greater<int64_t>(ceil_div(row_lanes, kMostLanes), 1);
     lanes = parts.value() == 1 ? greater<int64_t>(row_lanes, 1)
                                : ceil_div(row_lanes, parts.value() * int64_t(kLineLanes)) * kLineLanes;
     // Finding the rows takes two trips to memory. Tasks with few rows share those with more of their kind.
-    // Shifted lanes have less in flight, and share twice as much, unless long tasks could make a block finish
-    // alone.
+    // Shifted lanes have less in flight, and share twice as much, unless several long tasks could make a
+    // block finish alone. Runs cannot: a long one is followed by as many empty tasks.
     const int64_t mean =
         lesser(segmentation.entries, job.rows.count) / greater<int64_t>(segmentation.segments, 1);
-    const bool shares_more = !is_aligned && segmentation.longest() <= kChunk && mean < 10;
-    const int rounds = (mean < 4 ? 4 : 2) * (shares_more ? 2 : 1);
+    const bool is_balanced = Segmentation::kAreRuns || segmentation.longest() <= kChunk;
+    const bool shares_more = !is_aligned && is_balanced && mean < 10;
+    const int rounds = (mean < 4 ? 4 : mean < 32 ? 2 : 1) * (shares_more ? 2 : 1);
     chunk_tasks = greater<int>(kThreads / lanes.value(), 1);
     tasks = lesser<int>(greater<int>(rounds * kThreads / lanes.value(), 1), kThreads);
-    const int64_t task_entries = lesser<int64_t>(segmentation.longest(), kMostTaskEntries);
+    const int64_t task_entries = lesser<int64_t>(segmentation.longest() + bool(job.base), kMostTaskEntries);
     capacity = greater<int>(lesser<int64_t>(tasks * task_entries, kMostTermBytes / term_bytes), 1);
     part_bytes = lanes.value() * kWordBytes;
     prefetches = part_bytes >= kLineBytes && segmentation.entries <= segmentation.segments;

@@ -26,7 +26,7 @@ struct Shape {
 struct Task {
   char *out, *base, *own;  // the block's part of them. No `out`: nothing to do.
   int64_t owner, first_entry;
-  int begin, end;  // among the entries of the block
+  int begin, end;  // among the terms of the block
 };
 
 // One block's work, phase by phase.
@@ -48,6 +48,9 @@ struct Block {
   Task* tasks;
   Term* rows;
   Extra* extras;
+
+  // A sum takes its base as one more term, the last, so that it is in flight with the others.
+  static constexpr bool kAddsBase = std::is_same_v<Reducer, Sum<T>>;
 
   __host__ __device__ static bool has_extras(const Reduction& job) {
     return Reducer::kComparesRows || job.weights;
@@ -75,13 +78,14 @@ struct Block {
     }
     const int64_t target = piece.segment.target;
     if (target < 0) return {};
+    char* base = tile.of_chunks ? nullptr : part_of(job.base, target);
     return {part_of(job.out, target),
-            tile.of_chunks ? nullptr : part_of(job.base, target),
+            base,
             Reducer::kComparesRows ? part_of(job.own, target) : nullptr,
             piece.owner,
             piece.span.begin,
             0,
-            int(piece.span.size())};
+            int(piece.span.size()) + (kAddsBase && base)};
   }
 
   // Starts this block's part of a row on its way to L2, which takes no registers.
@@ -100,7 +104,14 @@ struct Block {
     const int id = first + (threadIdx.x >> share_log2);
     if (id >= last) return;
     const Task& task = tasks[id];
-    const int size = task.end - task.begin, begin = task.begin - tasks[first].begin;
+    const bool adds_base = kAddsBase && task.base;
+    const int size = task.end - task.begin - adds_base, begin = task.begin - tasks[first].begin;
+    if constexpr (kAddsBase) {
+      if (adds_base && (threadIdx.x & (share - 1)) == 0) {
+        rows[begin + size] = Lane::term(job.base.bounds, task.base - part(), job.row_bytes, part());
+        if (job.weights) extras[begin + size] = 1;
+      }
+    }
     MMOPS_KEEP_LOOP
     for (int batch = threadIdx.x & (share - 1); batch < size; batch += kLookupsInFlight * share) {
       // Past the end the last entry is looked up again, which is cheaper than a branch around each load.
@@ -118,7 +129,7 @@ struct Block {
       const int64_t row = rows[begin + i].number;
       const bool is_live = names_row<Segmentation>(row, job.rows, faults);
       const char* address = is_live ? job.rows[row].data : nullptr;
-      rows[begin + i] = address ? Lane::term(job, address, part()) : Term{};
+      rows[begin + i] = address ? Lane::term(job.rows.bounds, address, job.row_bytes, part()) : Term{};
       if (address && tiling.prefetches && !tile.of_chunks) prefetch(address + part());
       if constexpr (Reducer::kComparesRows)
         extras[begin + i] = is_live ? part_of(job.rivals, row) : nullptr;
@@ -127,7 +138,7 @@ struct Block {
     }
   }
 
-  // Reduces one lane's columns of one task, whose entries are [begin, end) of `rows`.
+  // Reduces one lane's columns of one task, whose terms are [begin, end) of `rows`.
   __device__ void stream(int task, int lane_index, int begin, int end) const {
     constexpr int kRows = Shape::kRows;
     const Lane lane(window(), lane_index, tile.of_chunks ? nullptr : tasks[task].out);
@@ -149,12 +160,12 @@ struct Block {
         for (int r = 0; r < kRows; ++r)
           if (entry + r < end && extras[entry + r]) rivals[r] = {lane.read(job.rivals, extras[entry + r])};
       }
-      lane.template for_each<kRows>(job.rows, rows + entry, end - entry, [&](int r, uint4 word) {
+      lane.template for_each<kRows>(rows + entry, end - entry, [&](int r, uint4 word) {
         --unread;
         const Elements value{word};
         Acc weight(1);
         if constexpr (!Reducer::kComparesRows)
-          if (tiling.is_weighted) weight = extras[entry + r];
+          if (job.weights) weight = extras[entry + r];
 #pragma unroll
         for (int i = 0; i < kColumns; ++i) {
           if constexpr (Reducer::kComparesRows)
@@ -176,13 +187,12 @@ struct Block {
       for (int i = 0; i < kColumns; ++i)
         if (lane.holds(i * sizeof(T))) partial[i] = sums[i];
     } else {
-      const Elements base{tasks[task].base ? lane.read(job.base, tasks[task].base) : uint4{}};
-      const auto finished = [&](Reducer as) {
-        return Elements::of([&](int i) { return as.finish(sums[i], base[i], end - begin); }).bits;
-      };
+      const Elements base{!kAddsBase && tasks[task].base ? lane.read(job.base, tasks[task].base) : uint4{}};
+      const auto summed = [&](int i) { return sums[i]; };
+      const auto finished = [&](int i) { return reducer.finish(sums[i], base[i], end - begin); };
       // One test of the kind, rather than one for each column.
-      const bool is_sum = std::is_same_v<Reducer, Sum<T>> && reducer.kind == ReduceKind::kSum;
-      lane.write(tasks[task].out, is_sum ? finished({ReduceKind::kSum}) : finished(reducer));
+      const bool is_sum = kAddsBase && reducer.kind == ReduceKind::kSum;
+      lane.write(tasks[task].out, is_sum ? Elements::of(summed).bits : Elements::of(finished).bits);
     }
   }
 };
@@ -215,7 +225,7 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
   if (!__syncthreads_or(mine.out || mine.end > mine.begin)) return;
 
   for (int first = 0, last; first < count; first = last) {
-    // As many tasks as shared memory holds the entries of. The barrier also frees it from those before.
+    // As many tasks as shared memory holds the terms of. The barrier also frees it from those before.
     const int begin = tasks[first].begin;
     last = __syncthreads_count(threadIdx.x < count && tasks[threadIdx.x].end - begin <= tiling.capacity);
     work.find_rows(segmentation, first, last, faults);
@@ -230,18 +240,18 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
   }
 }
 
-template <class Shape, class Segmentation, class Reducer>
-cudaError_t run(const Segmentation& segmentation, const Reduction& job, Reducer reducer,
-                const Partials<typename Reducer::Acc>& partials, const Context& context) {
-  using Work = Block<Reducer, Shape>;
+template <class Lane, int kRows, int kRegisters, class Segmentation, class Reducer>
+cudaError_t run(Shape<Lane, kRows, kRegisters> shape, const Segmentation& segmentation, const Reduction& job,
+                Reducer reducer, const Partials<typename Reducer::Acc>& partials, const Context& context) {
+  using Work = Block<Reducer, decltype(shape)>;
   const int term_bytes = sizeof(Term) + Work::has_extras(job) * sizeof(typename Work::Extra);
   // A lane is a word of the output, whose rows may start anywhere in one.
   const int64_t bytes =
       partials.columns.size() * sizeof(typename Work::T) + kWordBytes - job.out.access().width();
   const Tiling tiling(segmentation, job, partials.chunks.count, ceil_div(bytes, kWordBytes), term_bytes,
-                      Shape::Lane::kIsAligned);
+                      Lane::kIsAligned);
   const size_t shared_bytes = tiling.tasks * sizeof(Task) + tiling.capacity * term_bytes;
-  return launch(kernel<Segmentation, Reducer, Shape>,
+  return launch(kernel<Segmentation, Reducer, decltype(shape)>,
                 {tiling.tiles * tiling.parts.value(), kThreads, shared_bytes}, context.stream, segmentation,
                 job, reducer, tiling, partials, context.faults);
 }
