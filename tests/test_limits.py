@@ -61,7 +61,7 @@ def test_rows_of_a_differentiated_gather(device):
     x = zeros(device, 2**31 - 1, dtype=torch.float32).requires_grad_()
     out = mm.gather_rows(x, zeros(device, 1, dtype=torch.int64))
     assert message_of(out.sum().backward) == (
-        "mmops::route_plan: expected num_groups from 1 to 2^31 - 2, but it is 2147483647"
+        "mmops: cannot take the gradient of a gather from 2147483647 rows: expected fewer than 2^31 - 1"
     )
 
 

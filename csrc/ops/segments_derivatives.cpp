@@ -7,6 +7,9 @@
 namespace mmops {
 
 Grouping group_by(In keys, const SymInt& groups) {
+  TORCH_CHECK(groups.maybe_as_int().value_or(0) < kMaxKeys,
+              "mmops: cannot take the gradient of a gather from ", groups,
+              " rows: expected fewer than 2^31 - 1");
   const auto [slot, source, offsets] = ops::route_plan(keys.flatten(), groups.max(1));
   return {offsets.narrow_symint(0, 0, groups + 1), source};
 }
