@@ -1,4 +1,4 @@
-"""Every op on streams and in CUDA graphs."""
+"""Every op on streams, in CUDA graphs and in its use of GPU memory."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch.utils._pytree import tree_leaves
 
 from helpers import capture, no_sync
 from op_table import each_entry
-from op_table.entry import Maker, gradients, with_grad
+from op_table.entry import Maker, data_of, gradients, with_grad
 
 
 def forward_and_backward(entry, args):
@@ -53,3 +53,32 @@ def test_runs_on_the_current_stream(entry, cuda):
         results = entry.run(args)
     torch.cuda.synchronize()
     entry.check(results, entry.expected(new_args))
+
+
+def with_scratch(call):
+    """The results, and the most memory that was held beside them."""
+    torch.cuda.reset_peak_memory_stats()
+    results = call()
+    stats = torch.cuda.memory_stats()
+    return results, stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
+
+
+@each_entry
+@pytest.mark.caching_allocator
+def test_scratch_does_not_grow_with_the_width_of_a_row(entry, cuda):
+    def scratch(width):
+        args = with_grad(entry.sample(Maker(cuda, n=600, row=(width,))))
+        partial_sums = 0.05 * sum(tensor.nbytes for tensor in data_of(args))
+        results, forward = with_scratch(lambda: entry.pure(*args))
+        if not entry.differentiable:
+            return [forward], [partial_sums]
+        ones = [torch.ones_like(result) for result in results]
+        _, backward = with_scratch(
+            lambda: torch.autograd.grad(results, data_of(args), ones, retain_graph=True)
+        )
+        # The exceptions in docs/rules.md.
+        buffer = {"max": results[0], "min": results[0], "scatter": args[0]}.get(entry.variant.split("-")[0])
+        return [forward, backward], [partial_sums, partial_sums + (0 if buffer is None else buffer.nbytes)]
+
+    for narrow, wide, allowed in zip(scratch(8)[0], *scratch(2048), strict=True):
+        assert wide <= narrow + allowed

@@ -86,3 +86,11 @@ def test_fake_results_have_the_real_strides(entry, device):
 def test_inference_mode(entry, device):
     with torch.inference_mode():
         check(entry, Maker(device, some_dtypes(entry, torch.float32)[0]))
+
+
+@each_entry
+def test_the_same_bits_every_time(entry, device):
+    args = entry.sample(Maker(device, some_dtypes(entry, torch.float32)[0], n=3000, row=(21,)))
+    first = entry.pure(*args)
+    for _ in range(3):
+        assert all(torch.equal(bits(a), bits(b)) for a, b in zip(entry.pure(*args), first, strict=True))

@@ -23,8 +23,9 @@ TOOLS = {
 PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda and not (caching_allocator or slow or large)"]
 # These reach the same kernels in other ways. gradcheck's many calls are slow under a sanitizer, and in a
 # model PyTorch reads rows that `grouped_mm` never wrote. Naming a file runs it all the same.
-LEFT_OUT = ("autograd", "tracing", "transforms", "deployment", "docs", "ernie", "experts", "models")
+LEFT_OUT = ("tracing", "transforms", "deployment", "docs", "ernie", "experts", "models")
 PYTEST += [f"--ignore=tests/test_{name}.py" for name in LEFT_OUT]
+PYTEST += [f"--deselect=tests/test_autograd.py::test_{name}" for name in ("gradcheck", "func", "in_place_on")]
 
 
 def is_clean(sanitizer: str, tool: str, pytest_args: list[str]) -> bool:
