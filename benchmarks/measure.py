@@ -33,14 +33,14 @@ def bind(function: Callable[..., Any], work: Work, args: tuple[Any, ...]) -> Cal
     return step
 
 
-def clone_in_place(x: Tensor) -> Tensor:
+def clone_with_layout(x: Tensor) -> Tensor:
     """A copy with the same strides and offset, so that the kernel checked is the one timed."""
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
 def check(work: Work) -> None:
     def results(function: Callable[..., Any]) -> list[Tensor]:
-        return tree_leaves(bind(function, work, tree_map_only(Tensor, clone_in_place, work.args))())
+        return tree_leaves(bind(function, work, tree_map_only(Tensor, clone_with_layout, work.args))())
 
     expected = results(work.expected or next(iter(work.eager.values())))
     for got, want in zip(results(work.ours), expected, strict=True):

@@ -19,7 +19,7 @@ def draw_keys(skew: str, count: int, segments: int, device: str) -> Tensor:
 
 
 def index_add(x: Tensor, keys: Tensor, segments: int) -> Tensor:
-    return x.new_zeros(segments, x.shape[1]).index_add_(0, keys, x)
+    return x.new_zeros(segments, *x.shape[1:]).index_add_(0, keys, x)
 
 
 def segment_sum(
