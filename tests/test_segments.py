@@ -66,8 +66,9 @@ def test_large_strided_rows(cuda, view):
     index, offsets = torch.randperm(len(x), device=cuda), ints([0, 3, 50_000, len(x)], cuda)
     rows = x[index]
     assert torch.equal(mm.gather_rows(x, index), rows)
-    sums = torch.stack([part.sum(0) for part in rows.tensor_split([3, 50_000])])
-    assert torch.equal(mm.segment_reduce(x, offsets, index), sums)
+    # On the GPU PyTorch's own sum reads scratch that it never wrote, which the sanitizer reports.
+    sums = torch.stack([part.sum(0) for part in rows.cpu().tensor_split([3, 50_000])])
+    assert torch.equal(mm.segment_reduce(x, offsets, index).cpu(), sums)
     expected = x.index_copy(0, index, rows + 1)
     assert torch.equal(mm.index_put_(x, [index], rows + 1), expected)
 
