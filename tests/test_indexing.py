@@ -190,25 +190,8 @@ def test_scalars_add_up_in_runs_of_any_length(device, deterministic, dtype):
 )
 def test_rows_add_up_in_runs_of_any_length(device, deterministic, dtype, width, layout):
     """Lengths round the steps of the search for a run's end, round a chunk, and past a block of chunks."""
-    lengths = [
-        7,
-        8,
-        9,
-        0,
-        63,
-        64,
-        65,
-        127,
-        128,
-        129,
-        130,
-        255,
-        256,
-        257,
-        1,
-        513,
-        70_000 if width < 99 else 999,
-    ]
+    lengths = [7, 8, 9, 0, 63, 64, 65, 127, 128, 129, 130, 255, 256, 257, 1, 513]
+    lengths.append(70_000 if width < 99 else 999)
     for order in lengths, lengths[::-1], [128, 256, 129]:
         index = torch.arange(len(order)).repeat_interleave(torch.tensor(order))[torch.randperm(sum(order))]
         x, values = (torch.randint(-9, 9, (n, width), dtype=dtype) for n in (len(order), len(index)))

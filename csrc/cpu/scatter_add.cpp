@@ -1,23 +1,48 @@
-// Adds narrow rows in order. Locating them is the greater cost, and is what the threads share.
+// Adds narrow rows in order. The threads share the work of locating them.
 #include "cpu/engines.h"
 #include "cpu/rows.h"
 
 namespace mmops::cpu {
+namespace {
+
+constexpr int kBatch = 16;
+
+// Where each entry's row of `x` starts, or null if it has none. A batch of nulls follows.
+std::unique_ptr<char*[]> locate(const ScatterAdd& job, const Faults& faults) {
+  const int64_t batches = ceil_div(job.locator.entries, kBatch) + 1;
+  std::unique_ptr<char*[]> targets(new char*[batches * kBatch]);
+  at::parallel_for(0, batches, grain_of(kBatch * sizeof(char*)), [&](int64_t first, int64_t last) {
+    for (int64_t entry = first * kBatch; entry < last * kBatch; entry += kBatch) {
+      int64_t cells[kBatch];
+      job.locator.find(entry, 1, cells, faults);
+      for (int i = 0; i < kBatch; ++i) targets[entry + i] = cells[i] < 0 ? nullptr : job.x[cells[i]].data;
+    }
+  });
+  return targets;
+}
+
+}  // namespace
 
 void scatter_add(const ScatterAdd& job, const Faults& faults) {
-  const int64_t entries = job.locator.entries;
-  const std::unique_ptr<int64_t[]> cells(new int64_t[entries]);
-  at::parallel_for(0, entries, grain_of(sizeof(int64_t)), [&](int64_t first, int64_t last) {
-    for (int64_t entry = first; entry < last; ++entry) cells[entry] = job.locator(entry, faults);
-  });
+  const auto targets = locate(job, faults);
+  const auto for_each_entry = [&](auto add) {
+    for (int64_t entry = 0; entry < job.locator.entries; ++entry) {
+      __builtin_prefetch(targets[entry + kBatch]);
+      if (targets[entry]) add(job.values[entry].data, targets[entry]);
+    }
+  };
   job.visit([&](auto type) {
     using T = typename decltype(type)::type;
-    for (int64_t entry = 0; entry < entries; ++entry) {
-      if (cells[entry] < 0) continue;
-      const Row from = job.values[entry], to = job.x[cells[entry]];
+    const auto add = [](char* from, char* to) { *reinterpret_cast<T*>(to) += *reinterpret_cast<T*>(from); };
+    if (job.row_bytes == sizeof(T)) return for_each_entry(add);
+    const bool is_contiguous = (job.x.access() | job.values.access()).contiguous;
+    for_each_entry([&](char* from, char* to) {
       for (int64_t byte = 0; byte < job.row_bytes; byte += sizeof(T))
-        *reinterpret_cast<T*>(to.at(byte)) += *reinterpret_cast<const T*>(from.at(byte));
-    }
+        if (is_contiguous)
+          add(from + byte, to + byte);
+        else
+          add(from + job.values.inner.offset(byte), to + job.x.inner.offset(byte));
+    });
   });
 }
 
