@@ -11,6 +11,8 @@
 namespace mmops::cpu {
 namespace {
 
+using Piece = Chunks::Piece;
+
 constexpr int64_t kLeastChunk = 512;
 // Rows are looked up a batch at a time, and prefetched, so that their cache misses overlap.
 constexpr int kBatch = 16;
@@ -21,22 +23,23 @@ constexpr int64_t kPrefetchBytes = 256;
 struct Batch {
   int size = 0;
   int64_t entries[kBatch], rows[kBatch];
-};
 
-template <class Segmentation>
-Batch look_up(const Segmentation& segmentation, const Rows& rows, int64_t m, Span span,
-              const Faults& faults) {
-  Batch batch;
-  for (int64_t entry = span.begin; entry < std::min(span.end, span.begin + kBatch); ++entry) {
-    const int64_t row = segmentation.row(m, entry);
-    if (!names_row<Segmentation>(row, rows, faults)) continue;
-    for (int64_t byte = 0; byte < std::min(rows.inner.size[0], kPrefetchBytes); byte += 64)
-      __builtin_prefetch(rows[row].data + byte);
-    batch.entries[batch.size] = entry;
-    batch.rows[batch.size++] = row;
+  // Takes the first entries of `span`, which belongs to segment m.
+  template <class Segmentation>
+  void look_up(const Segmentation& segmentation, const Rows& from, int64_t m, Span span,
+               const Faults& faults) {
+    const int64_t prefetched = std::min(from.inner.size[0], kPrefetchBytes);
+    size = 0;
+    for (int64_t entry = span.begin; entry < std::min(span.end, span.begin + kBatch); ++entry) {
+      const int64_t row = segmentation.row(m, entry);
+      if (!names_row<Segmentation>(row, from, faults)) continue;
+      const char* data = from[row].data;
+      for (int64_t byte = 0; byte < prefetched; byte += 64) __builtin_prefetch(data + byte);
+      entries[size] = entry;
+      rows[size++] = row;
+    }
   }
-  return batch;
-}
+};
 
 // One thread's arithmetic on whole rows.
 template <class Reducer>
@@ -116,6 +119,36 @@ void find_faults(const Segmentation& segmentation, const Rows& rows, const Fault
   });
 }
 
+// Reduces `piece_of(task)` for each task, and calls `done(worker, task, piece, sums)` if it has a target.
+// While one batch is added the next is on its way from memory, even if it is the next piece's.
+template <class Segmentation, class Reducer, class PieceOf, class Done>
+void reduce_pieces(const Segmentation& segmentation, const Reduction& job, Reducer reducer, int64_t tasks,
+                   const Faults& faults, PieceOf piece_of, Done done) {
+  using Acc = typename Reducer::Acc;
+  const int64_t work = (segmentation.entries + segmentation.segments) * (job.row_bytes + 16);
+  share_out(tasks, work, [&](int64_t first, int64_t last) {
+    Worker<Reducer> worker(job, reducer);
+    const std::unique_ptr<Acc[]> sums(new Acc[job.row_bytes / sizeof(typename Reducer::Element)]);
+    Batch batches[2], *ready = batches, *pending = batches + 1;
+    Piece piece, next;  // The first turn has no piece, and only looks up the next one's rows.
+    for (int64_t task = first - 1; task < last; ++task, piece = next) {
+      next = task + 1 < last ? piece_of(task + 1) : Piece{};
+      const int64_t target = piece.segment.target;
+      if (target >= 0) worker.clear(sums.get());
+      Span rest = piece.span;
+      do {
+        rest.begin += kBatch;
+        const bool goes_on = rest.size() > 0;
+        pending->look_up(segmentation, job.rows, goes_on ? piece.owner : next.owner,
+                         goes_on ? rest : next.span, faults);
+        if (target >= 0) worker.accumulate(sums.get(), *ready, target);
+        std::swap(ready, pending);
+      } while (rest.size() > 0);
+      if (target >= 0) done(worker, task, piece, sums.get());
+    }
+  });
+}
+
 template <class Segmentation, class Reducer>
 void reduce(const Segmentation& segmentation, const Reduction& job, Reducer reducer, const Faults& faults) {
   using Acc = typename Reducer::Acc;
@@ -126,34 +159,22 @@ void reduce(const Segmentation& segmentation, const Reduction& job, Reducer redu
   const std::unique_ptr<Acc[]> partials(new Acc[chunks.count * columns]);
   std::vector<Segment> endings(chunks.count);  // each long segment, at its last chunk
 
-  const auto accumulate = [&](Worker<Reducer>& worker, Acc* sums, const Chunks::Piece& piece) {
-    worker.clear(sums);
-    for (Span rest = piece.span; rest.size() > 0; rest.begin += kBatch)
-      worker.accumulate(sums, look_up(segmentation, job.rows, piece.owner, rest, faults),
-                        piece.segment.target);
+  const auto short_segment = [&](int64_t m) -> Piece {
+    const Segment segment = segmentation.segment(m, faults);
+    if (segment.target < 0 || segment.span.size() > chunks.length) return {};
+    return {m, segment, segment.span};
   };
-  const int64_t work = (segmentation.entries + segmentation.segments) * (job.row_bytes + 16);
-
-  share_out(segmentation.segments, work, [&](int64_t first, int64_t last) {
-    Worker<Reducer> worker(job, reducer);
-    const std::unique_ptr<Acc[]> sums(new Acc[columns]);
-    for (int64_t m = first; m < last; ++m) {
-      const Segment segment = segmentation.segment(m, faults);
-      if (segment.target < 0 || segment.span.size() > chunks.length) continue;
-      accumulate(worker, sums.get(), {m, segment, segment.span});
-      worker.finish(sums.get(), segment);
-    }
-  });
+  reduce_pieces(
+      segmentation, job, reducer, segmentation.segments, faults, short_segment,
+      [](auto& worker, int64_t, const Piece& piece, Acc* sums) { worker.finish(sums, piece.segment); });
   if (chunks.count == 0) return;
 
-  share_out(chunks.count, work, [&](int64_t first, int64_t last) {
-    Worker<Reducer> worker(job, reducer);
-    for (int64_t chunk = first; chunk < last; ++chunk) {
-      const Chunks::Piece piece = chunks.piece(segmentation, chunk, faults);
-      if (piece.span.end == piece.segment.span.end) endings[chunk] = piece.segment;
-      if (piece.segment.target >= 0) accumulate(worker, &partials[chunk * columns], piece);
-    }
-  });
+  const auto piece_in = [&](int64_t chunk) { return chunks.piece(segmentation, chunk, faults); };
+  reduce_pieces(segmentation, job, reducer, chunks.count, faults, piece_in,
+                [&](auto&, int64_t chunk, const Piece& piece, Acc* sums) {
+                  std::copy_n(sums, columns, &partials[chunk * columns]);
+                  if (piece.span.end == piece.segment.span.end) endings[chunk] = piece.segment;
+                });
 
   Worker<Reducer> worker(job, reducer);
   for (const Segment& segment : endings) {
