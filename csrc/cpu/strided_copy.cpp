@@ -2,12 +2,10 @@
 #include <ATen/Parallel.h>
 #include <c10/util/SmallVector.h>
 
-#include <climits>
 #include <cstring>
 
-#include "common/tile_plan.h"
 #include "cpu/engines.h"
-#include "cpu/rows.h"
+#include "cpu/stage.h"
 
 namespace mmops::cpu {
 namespace {
@@ -72,101 +70,30 @@ std::vector<Offset> tabulate(const Walk<kTileBits>& walk, int count) {
   return table;
 }
 
-// Writes `range` of a target run. Narrow elements share a store.
-template <int kBytes, class Position>
-void gather(char* target, const char* staged, ByteRange range, Position position) {
-  int64_t next = range.begin / kBytes;
-  const int64_t end = range.end / kBytes;
-  if constexpr (kBytes <= 2 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
-    constexpr int kPerStore = sizeof(uint64_t) / kBytes;
-    for (; next + kPerStore <= end; next += kPerStore) {
-      uint64_t word = 0;
-      for (int i = 0; i < kPerStore; ++i) {
-        std::conditional_t<kBytes == 1, uint8_t, uint16_t> element;
-        std::memcpy(&element, staged + position(next + i), kBytes);
-        word |= uint64_t(element) << i * kBytes * CHAR_BIT;
-      }
-      std::memcpy(target + next * kBytes, &word, sizeof(word));
-    }
-  }
-#pragma GCC unroll 4
-  for (; next < end; ++next) std::memcpy(target + next * kBytes, staged + position(next), kBytes);
-}
-
-// The same for elements a few apart, such as one channel of some pixels: vectors can shuffle those into
-// place.
-template <int kBytes, int kApart>
-MMOPS_VECTORIZED void gather_near(char* __restrict target, const char* __restrict staged, ByteRange range) {
-  for (int64_t i = range.begin / kBytes; i < range.end / kBytes; ++i)
-    std::memcpy(target + i * kBytes, staged + i * kApart * kBytes, kBytes);
-}
-
-// And for the reverse: kRuns runs that lie `pitch` apart take turns.
-template <int kBytes, int kRuns>
-MMOPS_VECTORIZED void zip(char* __restrict target, const char* __restrict staged, int64_t pitch,
-                          ByteRange range) {
-  const auto position = [=](int64_t i) { return i % kRuns * pitch + i / kRuns * kBytes; };
-  const int64_t first = ceil_div(range.begin, kRuns * kBytes), last = range.end / (kRuns * kBytes);
-  if (first >= last) return gather<kBytes>(target, staged, range, position);
-  gather<kBytes>(target, staged, {range.begin, int(first * kRuns * kBytes)}, position);
-  for (int64_t turn = first; turn < last; ++turn)
-    for (int run = 0; run < kRuns; ++run)
-      std::memcpy(target + (turn * kRuns + run) * kBytes, staged + run * pitch + turn * kBytes, kBytes);
-  gather<kBytes>(target, staged, {int(last * kRuns * kBytes), range.end}, position);
-}
-
-// Whether `positions` are those that `zip` reads.
-bool zips(const std::vector<uint32_t>& positions, size_t runs, int bytes) {
-  if (positions.size() <= runs) return false;
-  for (size_t i = 0; i < positions.size(); ++i)
-    if (positions[i] != i % runs * positions[1] + i / runs * bytes) return false;
-  return true;
-}
-
 // See Note [Tiles]. Staging keeps runs that lie a power of two apart from evicting one another.
 template <int kBytes>
 void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
   const std::vector<Offset> source_runs = tabulate(plan.source.starts, plan.source.count);
   const std::vector<Offset> target_runs = tabulate(plan.target.starts, plan.target.count);
-  std::vector<uint32_t> positions;
-  for (const Offset& at : tabulate(plan.positions, plan.position_count)) positions.push_back(at.staged);
+  const RunPattern pattern(plan);
 
-  const bool evenly_spaced = plan.positions.rank() == 1;
-  const int64_t spacing = evenly_spaced ? plan.positions[1].staged : 0;
-  const auto by_spacing = [spacing](int64_t i) { return i * spacing; };
-  const int zipped = zips(positions, 2, kBytes) ? 2 : zips(positions, 3, kBytes) ? 3 : 0;
-  const auto by_table = [table = positions.data()](int64_t i) { return table[i]; };
-
-  const auto copy_tile = [&](const Tile& tile, char* staged) {
+  const auto copy_tile = [&](const Tile& tile, Stage<kBytes>& stage) {
     const Offset& origin = tile.origin;
     for (const Offset& at : source_runs) {
       const int bytes = plan.source.bytes_in(tile, at);
       if (bytes <= 0) continue;
-      const char* source = copy.source(origin.tensor + at.tensor) + origin.source + at.source;
-      std::memcpy(staged + at.staged, source, bytes);
+      stage.put(at.staged, copy.source(origin.tensor + at.tensor) + origin.source + at.source, bytes);
     }
     for (const Offset& at : target_runs) {
       if (plan.target.bytes_in(tile, at) <= 0) continue;
       char* target = copy.target(origin.tensor + at.tensor) + origin.target + at.target;
-      const ByteRange range = plan.written(tile, at, target);
-      if (spacing == 2 * kBytes)
-        gather_near<kBytes, 2>(target, staged + at.staged, range);
-      else if (spacing == 3 * kBytes)
-        gather_near<kBytes, 3>(target, staged + at.staged, range);
-      else if (evenly_spaced)
-        gather<kBytes>(target, staged + at.staged, range, by_spacing);
-      else if (zipped == 2)
-        zip<kBytes, 2>(target, staged + at.staged, positions[1], range);
-      else if (zipped == 3)
-        zip<kBytes, 3>(target, staged + at.staged, positions[1], range);
-      else
-        gather<kBytes>(target, staged + at.staged, range, by_table);
+      stage.take(at.staged, target, plan.written(tile, at, target));
     }
   };
   const int64_t grain = ceil_div(kTaskBytes, plan.staged_bytes);
   at::parallel_for(0, plan.tiles.count(), grain, [&](int64_t begin, int64_t end) {
-    std::vector<char> staged(plan.staged_bytes);
-    for (int64_t index = begin; index < end; ++index) copy_tile(plan.tile(index), staged.data());
+    Stage<kBytes> stage(plan, pattern);
+    for (int64_t index = begin; index < end; ++index) copy_tile(plan.tile(index), stage);
   });
 }
 
