@@ -137,12 +137,13 @@ def test_values_may_alias_x_only_out_of_place(device):
     assert "shares memory with values" in message_of(mm.index_put_, x, [index], x)
 
 
+@pytest.mark.parametrize(("row", "strides"), [((37,), (1,)), ((4, 7), (9, 1))], ids=["contiguous", "strided"])
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_overlap_that_is_missed_stays_within_bounds(device, accumulate):
+def test_overlap_that_is_missed_stays_within_bounds(device, accumulate, row, strides):
     """PyTorch cannot tell that sliding windows overlap each other, or a strided view of them."""
     buffer = torch.ones(3000, device=device)
-    x = buffer[1000:2000].unfold(0, 37, 3)
-    mm.index_put_(x, [torch.randint(len(x), (100,), device=device)], x[::3][:100], accumulate)
+    x = buffer.as_strided((322, *row), (3, *strides), 1000)
+    mm.index_put_(x, [3 * torch.arange(100, device=device) + 1], x[::3][:100], accumulate)
     assert (buffer[:1000] == 1).all() and (buffer[2000:] == 1).all() and (buffer >= 1).all()
 
 

@@ -10,14 +10,14 @@ constexpr int64_t kPieceBytes = 1 << 20;
 // Moves are resolved a batch at a time, so that their lookups overlap and do not wait for the stores.
 constexpr int kBatch = 32;
 
-// memcpy, without the call for single indices and weights.
+// memmove, without the call for single indices and weights. In place, rows may overlap unnoticed.
 void copy_bytes(char* to, const char* from, int64_t bytes) {
   if (bytes == 4)
-    std::memcpy(to, from, 4);
+    std::memmove(to, from, 4);
   else if (bytes == 8)
-    std::memcpy(to, from, 8);
+    std::memmove(to, from, 8);
   else
-    std::memcpy(to, from, bytes);
+    std::memmove(to, from, bytes);
 }
 
 void carry(const Move& move, int64_t begin, int64_t end, bool is_contiguous) {

@@ -28,7 +28,7 @@ void copy_runs(Row from, Row to, int64_t begin, int64_t end, Run run) {
     const int64_t count = (std::min({end, target.end, source.end}) - begin) / run;
     if (from)
       for (int64_t i = 0; i < count; ++i)
-        std::memcpy(target.address + i * target.step, source.address + i * source.step, run);
+        std::memmove(target.address + i * target.step, source.address + i * source.step, run);
     else
       for (int64_t i = 0; i < count; ++i) std::memset(target.address + i * target.step, 0, run);
     begin += count * run;
@@ -40,7 +40,7 @@ void copy_runs(Row from, Row to, int64_t begin, int64_t end, Run run) {
 void copy_row(Row from, Row to, int64_t begin, int64_t end) {
   if (begin >= end) return;
   if (to.axes->rank == 1 && (!from || from.axes->rank == 1)) {
-    from ? std::memcpy(to.data + begin, from.data + begin, end - begin)
+    from ? std::memmove(to.data + begin, from.data + begin, end - begin)
          : std::memset(to.data + begin, 0, end - begin);
     return;
   }

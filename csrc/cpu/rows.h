@@ -29,7 +29,8 @@ auto visit_dtype(Dtype dtype, F f) {
   return mmops::visit_dtype<c10::Half, c10::BFloat16>(dtype, f);
 }
 
-// Copies bytes [begin, end) of a row, or zeroes them if there is no `from`.
+// Copies bytes [begin, end) of a row, or zeroes them if there is no `from`. The rows may overlap, which
+// leaves unspecified values.
 void copy_row(Row from, Row to, int64_t begin, int64_t end);
 
 // Lets arithmetic see any row as a plain array. A strided one passes through a buffer.
