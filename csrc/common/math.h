@@ -31,6 +31,7 @@ MMOPS_HOST_DEVICE constexpr T greater(T a, T b) {
 }
 
 MMOPS_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t n, int64_t multiple) { return ceil_div(n, multiple) * multiple; }
 
 // 0 <= i < bound, in one comparison.
 MMOPS_HOST_DEVICE constexpr bool within(int64_t i, int64_t bound) { return uint64_t(i) < uint64_t(bound); }

@@ -38,8 +38,6 @@ constexpr int kRaggedTargetPercent = 300;
 // Fewer tiles than this leave most of a GPU idle, so bank conflicts cost less than looking for them.
 constexpr int kFewTiles = 32;
 
-constexpr int64_t round_up(int64_t n, int64_t multiple) { return ceil_div(n, multiple) * multiple; }
-
 // The fewest steps of `stride` bytes that make a multiple of `alignment`.
 constexpr int64_t steps_to_align(int64_t stride, int64_t alignment) {
   return alignment >> __builtin_ctzll(stride | alignment);

@@ -159,11 +159,7 @@ void reduce(const Segmentation& segmentation, const Reduction& job, Reducer redu
   const std::unique_ptr<Acc[]> partials(new Acc[chunks.count * columns]);
   std::vector<Segment> endings(chunks.count);  // each long segment, at its last chunk
 
-  const auto short_segment = [&](int64_t m) -> Piece {
-    const Segment segment = segmentation.segment(m, faults);
-    if (segment.target < 0 || segment.span.size() > chunks.length) return {};
-    return {m, segment, segment.span};
-  };
+  const auto short_segment = [&](int64_t m) { return chunks.whole(segmentation, m, faults); };
   reduce_pieces(
       segmentation, job, reducer, segmentation.segments, faults, short_segment,
       [](auto& worker, int64_t, const Piece& piece, Acc* sums) { worker.finish(sums, piece.segment); });

@@ -104,7 +104,7 @@ class Stage {
   Stage(const TilePlan& plan, const RunPattern& pattern)
       : pattern_(pattern),
         pitch_(kBytes <= 2 && pattern.shares_words && pattern.turn * kBytes >= kWordBytes
-                   ? ceil_div(pattern.turn * kBytes, kWordBytes) * kWordBytes
+                   ? round_up(pattern.turn * kBytes, kWordBytes)
                    : 0),
         // A square may reach past what was staged, for elements that no run takes.
         staged_(plan.staged_bytes + pitch_ / kBytes * pattern.spacing + kWordBytes),
