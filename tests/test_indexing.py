@@ -143,8 +143,10 @@ def test_overlap_that_is_missed_stays_within_bounds(device, accumulate, row, str
     """PyTorch cannot tell that sliding windows overlap each other, or a strided view of them."""
     buffer = torch.ones(3000, device=device)
     x = buffer.as_strided((322, *row), (3, *strides), 1000)
-    mm.index_put_(x, [3 * torch.arange(100, device=device) + 1], x[::3][:100], accumulate)
-    assert (buffer[:1000] == 1).all() and (buffer[2000:] == 1).all() and (buffer >= 1).all()
+    # Anywhere, and then each to a row that overlaps it.
+    for index in torch.randint(len(x), (100,)), 3 * torch.arange(100) + 1:
+        mm.index_put_(x, [index.to(device)], x[::3][:100], accumulate)
+        assert (buffer[:1000] == 1).all() and (buffer[2000:] == 1).all() and (buffer >= 1).all()
 
 
 def test_the_result_keeps_dense_strides(device):
