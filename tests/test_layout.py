@@ -113,6 +113,16 @@ def test_every_misalignment(device, width):
     check_unstack(torch.stack(tensors, 1), 1)
 
 
+@pytest.mark.parametrize("width", [512, 1031])
+@pytest.mark.parametrize("axes", [8, 9])
+def test_long_rows_along_many_axes(device, axes, width):
+    x = noise(3 * 2 ** (axes - 1) * width, torch.uint8, device).view(3, *[2] * (axes - 1), width)
+    dims = [*range(axes)[::-1], axes]
+    check_permute(x, dims)
+    check_unstack(x.permute(dims), axes - 1)
+    check_stack([part.permute([dim - 1 for dim in dims if dim]) for part in x], axes - 1)
+
+
 def test_ranks(device):
     check_permute(torch.tensor(3, device=device), [])
     rng = random.Random(0)

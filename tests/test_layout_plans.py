@@ -36,6 +36,12 @@ def test_rows_past_32_bit_arithmetic_are_copied_in_tiles():
     assert "tiles" in plan([2**12, 2**12, 2**12], [1, 0, 2], 1)
 
 
+def test_rows_along_more_than_eight_axes_are_copied_in_tiles():
+    for axes in 8, 9:
+        facts = plan([3] * axes + [4096], [*range(axes)[::-1], axes], 2)
+        assert facts["axes"] == axes and ("tiles" in facts) == (axes > 8)
+
+
 def test_a_matrix_gets_square_tiles():
     facts = plan([4096, 4096], [1, 0], 4)
     assert facts["source_runs"] == facts["target_runs"] == 64

@@ -15,7 +15,7 @@ std::optional<RowPlan> plan_rows(const StridedCopy& copy) {
   if (copy.row_bytes < (slack == 0 ? kShortestAlignedRow : kShortestMisalignedRow)) return std::nullopt;
 
   const int64_t words = ceil_div(copy.row_bytes + slack, kWordBytes);
-  if (copy.rows() * words > INT32_MAX / 2) return std::nullopt;
+  if (copy.axes.size() > RowPlan::kAxes || copy.rows() * words > INT32_MAX / 2) return std::nullopt;
 
   RowPlan plan{{}, copy.row_bytes, copy.source_span(), slack == 0, int(words)};
   for (const Axis& axis : copy.axes) plan.rows.add_axis(axis.extent, step_along(axis));

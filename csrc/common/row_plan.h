@@ -8,14 +8,18 @@
 namespace mmops {
 
 struct RowPlan {
-  Walk<31> rows;
+  // A plan travels as kernel parameters, and each KB of those costs the host about 0.3 microseconds.
+  static constexpr int kAxes = 8;
+
+  Walk<31, kAxes> rows;
   int64_t row_bytes;
   int64_t source_span;  // from the first byte of a source tensor to its last
   bool aligned;         // whether every row is made of aligned words, on both sides
   int words;            // the most aligned words that a row touches
 };
 
-// Nothing if tiles are faster, or if the rows hold more words than 32-bit arithmetic can count.
+// Nothing if tiles are faster, if the rows lie along too many axes, or if they hold more words than 32-bit
+// arithmetic can count.
 std::optional<RowPlan> plan_rows(const StridedCopy& copy);
 
 }  // namespace mmops

@@ -36,13 +36,14 @@ inline Offset step_along(const Axis& axis, int64_t count = 1) {
   return step;
 }
 
-// Numbers the points of a box, first axis fastest. There are fewer than 2^kBits of them.
-template <int kBits>
+// Numbers the points of a box, first axis fastest. There are fewer than 2^kBits of them, so by default
+// there is room for as many axes as they can have.
+template <int kBits, int kAxes = kBits - 1>
 class Walk {
  public:
   void add_axis(int64_t extent, const Offset& step) {
     if (extent == 1) return;
-    assert(count_ * extent < int64_t(1) << kBits);
+    assert(rank_ < kAxes && count_ * extent < int64_t(1) << kBits);
     extents_[rank_] = Divisor(extent);
     steps_[rank_++] = step;
     count_ *= extent;
@@ -64,8 +65,8 @@ class Walk {
 
  private:
   int rank_ = 0, count_ = 1;
-  Divisor extents_[kBits - 1];
-  Offset steps_[kBits - 1];
+  Divisor extents_[kAxes];
+  Offset steps_[kAxes];
 };
 
 }  // namespace mmops
