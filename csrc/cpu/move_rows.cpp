@@ -10,19 +10,21 @@ constexpr int64_t kPieceBytes = 1 << 20;
 // Moves are resolved a batch at a time, so that their lookups overlap and do not wait for the stores.
 constexpr int kBatch = 32;
 
-// memmove, without the call for single indices and weights. In place, rows may overlap unnoticed.
-void copy_bytes(char* to, const char* from, int64_t bytes) {
+// Single indices and weights are not worth a call. In place, rows may overlap unnoticed.
+void copy_bytes(char* to, const char* from, int64_t bytes, const char* next) {
   if (bytes == 4)
     std::memmove(to, from, 4);
   else if (bytes == 8)
     std::memmove(to, from, 8);
   else
-    std::memmove(to, from, bytes);
+    copy_lines(to, from, bytes, next);
 }
 
-void carry(const Move& move, int64_t begin, int64_t end, bool is_contiguous) {
+// `next` is the row that will be written after this one, if that is known.
+void carry(const Move& move, int64_t begin, int64_t end, bool is_contiguous, Row next = {}) {
   if (is_contiguous && move.from && move.to)
-    copy_bytes(move.to.data + begin, move.from.data + begin, end - begin);
+    copy_bytes(move.to.data + begin, move.from.data + begin, end - begin,
+               (next ? next : move.to).data + begin);
   else if (move.to)
     copy_row(move.from, move.to, begin, end);
   if (move.clear) copy_row({}, move.clear, begin, end);
@@ -47,7 +49,8 @@ void copy(const Route& route, int64_t row_bytes, const Faults& faults) {
         __builtin_prefetch(moves[i].from.data);
       }
       if (row_bytes > 0)
-        for (int i = 0; i < count; ++i) carry(moves[i], 0, row_bytes, is_contiguous);
+        for (int i = 0; i < count; ++i)
+          carry(moves[i], 0, row_bytes, is_contiguous, i + 1 < count ? moves[i + 1].to : Row{});
     }
   });
 }

@@ -35,7 +35,28 @@ void copy_runs(Row from, Row to, int64_t begin, int64_t end, Run run) {
   }
 }
 
+// Outside these lengths the library's copy is as good.
+constexpr int64_t kFewestLines = 4, kMostLines = 1024;
+
+using HalfLine = char __attribute__((vector_size(kLineBytes / 2), aligned(1), may_alias));
+
 }  // namespace
+
+// A store waits for its line to be read, and the hardware's prefetcher starts afresh at every row and page.
+MMOPS_VECTORIZED void copy_lines(char* to, const char* from, int64_t bytes, const char* next) {
+  if (bytes < kFewestLines * kLineBytes || bytes > kMostLines * kLineBytes) {
+    std::memmove(to, from, bytes);
+    return;
+  }
+  const auto copy_line = [=](int64_t byte) {
+    __builtin_prefetch(next + byte, /*for writing*/ 1);
+    for (int half = 0; half < 2; ++half)
+      reinterpret_cast<HalfLine*>(to + byte)[half] = reinterpret_cast<const HalfLine*>(from + byte)[half];
+  };
+  const int64_t last = bytes - kLineBytes;
+  for (int64_t byte = 0; byte < last; byte += kLineBytes) copy_line(byte);
+  copy_line(last);
+}
 
 void copy_row(Row from, Row to, int64_t begin, int64_t end) {
   if (begin >= end) return;

@@ -29,6 +29,12 @@ auto visit_dtype(Dtype dtype, F f) {
   return mmops::visit_dtype<c10::Half, c10::BFloat16>(dtype, f);
 }
 
+constexpr int64_t kLineBytes = 64;
+
+// Copies a contiguous row, and meanwhile fetches the lines of `next`, the row to be written after it. The
+// rows may overlap, which leaves unspecified values.
+void copy_lines(char* to, const char* from, int64_t bytes, const char* next);
+
 // Copies bytes [begin, end) of a row, or zeroes them if there is no `from`. The rows may overlap, which
 // leaves unspecified values.
 void copy_row(Row from, Row to, int64_t begin, int64_t end);

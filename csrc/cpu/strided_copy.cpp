@@ -11,7 +11,6 @@ namespace mmops::cpu {
 namespace {
 
 constexpr int64_t kTaskBytes = 64 << 10;    // the least work that is worth a thread
-constexpr int64_t kShortestRow = 64;        // a cache line: shorter rows are copied in tiles
 constexpr int64_t kCachedBytes = 32 << 10;  // a copy this small stays in L1, in whatever order
 constexpr int64_t kRowsAhead = 4, kLongestPrefetchedRow = 1024;
 
@@ -37,8 +36,8 @@ void copy_row_range(const StridedCopy& copy, int64_t begin, int64_t end, int64_t
   const int64_t prefetched = kBytes || ahead == 0 || bytes > kLongestPrefetchedRow ? 0 : bytes;
   for (int64_t row = begin; row < end; ++row) {
     const char* source = copy.source(at.tensor) + at.source;
-    for (int64_t byte = 0; byte < prefetched; byte += kShortestRow) __builtin_prefetch(source + ahead + byte);
-    std::memcpy(copy.target(at.tensor) + at.target, source, kBytes ? kBytes : bytes);
+    for (int64_t byte = 0; byte < prefetched; byte += kLineBytes) __builtin_prefetch(source + ahead + byte);
+    char* target = copy.target(at.tensor) + at.target;
     for (Wheel& wheel : wheels) {
       if (--wheel.left > 0) {
         at.advance(wheel.step);
@@ -47,6 +46,10 @@ void copy_row_range(const StridedCopy& copy, int64_t begin, int64_t end, int64_t
       wheel.left = wheel.extent;
       at.advance(wheel.rewind);
     }
+    if constexpr (kBytes)
+      std::memcpy(target, source, kBytes);
+    else
+      copy_lines(target, source, bytes, copy.target(at.tensor) + at.target);
   }
 }
 
@@ -100,7 +103,7 @@ void copy_tiles(const StridedCopy& copy, const TilePlan& plan) {
 }  // namespace
 
 void copy_strided(const StridedCopy& copy) {
-  if (copy.row_bytes >= kShortestRow || copy.rows() * copy.row_bytes <= kCachedBytes) return copy_rows(copy);
+  if (copy.row_bytes >= kLineBytes || copy.rows() * copy.row_bytes <= kCachedBytes) return copy_rows(copy);
   const TilePlan plan = plan_tiles(copy);
   with_width(plan.element_bytes, [&](auto width) { copy_tiles<width>(copy, plan); });
 }
