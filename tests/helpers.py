@@ -41,6 +41,16 @@ def fault_of(call, *args):
 
 
 @contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
 def no_sync():
     torch.cuda.set_sync_debug_mode("error")
     try:

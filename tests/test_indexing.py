@@ -2,13 +2,14 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
 import torch_mmops as mm
 
-from helpers import capture, fault_of, message_of, no_sync
+from helpers import capture, fault_of, message_of, no_sync, on_threads
 from op_table.entry import LAYOUTS, gradients, lay_out
 
 
@@ -173,6 +174,16 @@ def test_the_same_bits_every_time(device, width):
         first, x.double().index_add(0, index, values.double()).float(), atol=5e-3, rtol=1e-5
     )
     assert all(torch.equal(mm.index_put(x, [index], values, True), first) for _ in range(20))
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+@pytest.mark.parametrize("width", [1, 3, 64])
+def test_the_cpu_adds_narrow_rows_in_order_on_any_number_of_threads(threads, width):
+    x, values, index = torch.randn(3001, width), torch.randn(30_001, width), torch.randint(3001, (30_001,))
+    expected = x.clone()
+    np.add.at(expected.numpy(), index.numpy(), values.numpy())
+    with on_threads(threads):
+        assert torch.equal(mm.index_put(x, [index], values, True), expected)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import torch_mmops as mm
 
-from helpers import assert_same_bits, fault_of, message_of
+from helpers import assert_same_bits, fault_of, message_of, on_threads
 from op_table.entry import lay_out
 from op_table.segments import grouped_reference, reduce_reference
 
@@ -91,11 +91,9 @@ def test_the_same_bits_every_time(device):
 
 def test_the_number_of_threads_does_not_change_the_bits():
     x, offsets = torch.randn(50_000, 8), torch.tensor([0, 3, 40_000, 50_000])
-    threads, expected = torch.get_num_threads(), mm.segment_reduce(x, offsets)
-    torch.set_num_threads(1)
-    alone = mm.segment_reduce(x, offsets)
-    torch.set_num_threads(threads)
-    assert torch.equal(alone, expected)
+    with on_threads(1):
+        alone = mm.segment_reduce(x, offsets)
+    assert torch.equal(mm.segment_reduce(x, offsets), alone)
 
 
 def test_a_million_empty_segments_around_a_long_one(device):
