@@ -178,12 +178,14 @@ def test_the_same_bits_every_time(device, width):
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
 @pytest.mark.parametrize("width", [1, 3, 64])
-def test_the_cpu_adds_narrow_rows_in_order_on_any_number_of_threads(threads, width):
-    x, values, index = torch.randn(3001, width), torch.randn(30_001, width), torch.randint(3001, (30_001,))
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
+def test_the_cpu_adds_narrow_rows_in_order_on_any_number_of_threads(threads, width, index_dtype):
+    x, values = torch.randn(61, 50, width), torch.randn(30_001, width)
+    indices = torch.randint(-1, 50, (30_001, 2), dtype=index_dtype).unbind(1)
     expected = x.clone()
-    np.add.at(expected.numpy(), index.numpy(), values.numpy())
+    np.add.at(expected.numpy(), tuple(index.numpy() for index in indices), values.numpy())
     with on_threads(threads):
-        assert torch.equal(mm.index_put(x, [index], values, True), expected)
+        assert torch.equal(mm.index_put(x, list(indices), values, True), expected)
 
 
 @pytest.mark.parametrize(
