@@ -34,7 +34,7 @@ struct Batch {
       const int64_t row = segmentation.row(m, entry);
       if (!names_row<Segmentation>(row, from, faults)) continue;
       const char* data = from[row].data;
-      for (int64_t byte = 0; byte < prefetched; byte += 64) __builtin_prefetch(data + byte);
+      for (int64_t byte = 0; byte < prefetched; byte += kLineBytes) __builtin_prefetch(data + byte);
       entries[size] = entry;
       rows[size++] = row;
     }
