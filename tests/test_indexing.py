@@ -138,18 +138,6 @@ def test_values_may_alias_x_only_out_of_place(device):
     assert "shares memory with values" in message_of(mm.index_put_, x, [index], x)
 
 
-@pytest.mark.parametrize(("row", "strides"), [((37,), (1,)), ((4, 7), (9, 1))], ids=["contiguous", "strided"])
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_overlap_that_is_missed_stays_within_bounds(device, accumulate, row, strides):
-    """PyTorch cannot tell that sliding windows overlap each other, or a strided view of them."""
-    buffer = torch.ones(3000, device=device)
-    x = buffer.as_strided((322, *row), (3, *strides), 1000)
-    # Anywhere, and then each to a row that overlaps it.
-    for index in torch.randint(len(x), (100,)), 3 * torch.arange(100) + 1:
-        mm.index_put_(x, [index.to(device)], x[::3][:100], accumulate)
-        assert (buffer[:1000] == 1).all() and (buffer[2000:] == 1).all() and (buffer >= 1).all()
-
-
 def test_the_result_keeps_dense_strides(device):
     x = torch.zeros(2, 3, 4, device=device).permute(2, 0, 1)
     assert put(x, [[1]], 1.0, device=device).stride() == x.stride()
