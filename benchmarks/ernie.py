@@ -14,7 +14,7 @@ from transformers.models.ernie4_5_vl_moe.modeling_ernie4_5_vl_moe import Ernie4_
 from benchmarks import report
 from benchmarks.measure import NOISE
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import call_time, device_time
+from benchmarks.timing import call_times, device_time
 from torch_mmops.transformers import patch
 
 # For each token count: the least speedup over stock, forward and with backward, and how ours is run for it.
@@ -102,7 +102,7 @@ def measure(stock: nn.Module, tokens: int, backward: bool, inductor: bool) -> di
             assert (got - want).float().norm() <= 0.03 * want.float().norm(), f"{name}: wrong result"
     del expected
 
-    ms = {name: call_time(step, "cuda") / 1e3 for name, step in versions.items()}
+    ms = {name: us / 1e3 for name, us in call_times(versions, "cuda").items()}
     ms["graph"] = device_time(versions["eager"], calls=1) / 1e3
     peak = {name: peak_bytes(step) / 1e9 for name, step in versions.items()}
     mode, bar = BARS[tokens][0], BARS[tokens][1 + backward]
