@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -9,21 +12,39 @@ from setuptools import Extension, setup
 from torch.utils import cpp_extension
 
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
-DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
+DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
+OLDEST_TOOLKIT = 12, 1  # the first in which a kernel's parameters may pass 4 KB
 SANITIZE = os.environ.get("MMOPS_SANITIZE") == "1"  # for tools/sanitize_cpu.sh
 
+if sys.platform != "linux":
+    raise SystemExit("torch_mmops builds on Linux only: it has no macOS or Windows port.")
 if torch.__version__ < (2, 11):
     raise SystemExit(f"torch_mmops needs torch 2.11 or newer, but this environment has {torch.__version__}")
 
 
 def find_toolkit() -> str | None:
     """Where `nvcc` is a wrapper script, torch's guess is a folder without the headers."""
-    if torch.version.cuda is None:
+    if torch.version.hip:
+        print("torch_mmops has no ROCm kernels, so it is built for the CPU alone.", file=sys.stderr)
+    if torch.version.cuda is None or os.environ.get("MMOPS_CUDA") == "0":
         return None
     for folder in (cpp_extension.CUDA_HOME, "/usr/local/cuda"):
         if folder and any(Path(folder).glob("bin/nvcc")) and has_headers(Path(folder)):
+            check_version(Path(folder, "bin/nvcc"))
             return folder
     return None
+
+
+def check_version(nvcc: Path) -> None:
+    release = re.search(r"release (\d+)\.(\d+)", subprocess.check_output([nvcc, "--version"], text=True))
+    found, major = (int(release[1]), int(release[2])), int(torch.version.cuda.split(".")[0])
+    if found[0] != major or found < OLDEST_TOOLKIT:
+        raise SystemExit(
+            f"{nvcc} is of CUDA {found[0]}.{found[1]}, but torch {torch.__version__} uses CUDA "
+            f"{torch.version.cuda}. The kernels share torch's CUDA runtime, so they need a toolkit of CUDA "
+            f"{major}, and none before 12.1.\n"
+            "Set CUDA_HOME to such a toolkit, or set MMOPS_CUDA=0 to build for the CPU alone."
+        )
 
 
 def has_headers(folder: Path) -> bool:
@@ -78,6 +99,8 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
 
     def finalize_options(self) -> None:
         super().finalize_options()
+        # Without ninja, setuptools goes by file times, and would keep a library made for another torch.
+        self.force = True
         # Kept, so that a reinstall is incremental.
         self.build_temp = f"build/torch-{torch.__version__}{'-sanitized' if SANITIZE else ''}"
 

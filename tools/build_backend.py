@@ -8,8 +8,10 @@ import importlib.machinery
 import importlib.util
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any
 
+import setuptools
 from setuptools.build_meta import *  # noqa: F403
 
 
@@ -26,11 +28,27 @@ def _borrow_torch() -> bool:
     return True
 
 
-_MISSING = [] if _borrow_torch() else ["torch>=2.11", "numpy"]
+def _is_isolated_by_uv() -> bool:
+    """uv builds in a virtual environment of its own, from which the target cannot be seen."""
+    prefix, settings = Path(sys.prefix), Path(sys.prefix, "pyvenv.cfg")
+    is_uvs = settings.exists() and any(line.startswith("uv =") for line in settings.read_text().splitlines())
+    return is_uvs and Path(setuptools.__file__).is_relative_to(prefix)
 
 
-def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
+def get_requires_for_build_sdist(config_settings: dict[str, Any] | None = None) -> list[str]:
     return _MISSING
 
 
-get_requires_for_build_editable = get_requires_for_build_sdist = get_requires_for_build_wheel
+def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
+    if _MISSING and _is_isolated_by_uv():
+        raise SystemExit(
+            "torch_mmops must be compiled against the torch that it will run with, which uv hides from a "
+            "build. Use:\n"
+            "    uv pip install torch numpy ninja 'setuptools>=77'\n"
+            "    uv pip install --no-build-isolation ."
+        )
+    return _MISSING
+
+
+get_requires_for_build_editable = get_requires_for_build_wheel
+_MISSING = [] if _borrow_torch() else ["torch>=2.11", "numpy"]

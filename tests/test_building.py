@@ -1,0 +1,92 @@
+"""What setup.py and the build backend do in environments unlike this one."""
+
+import importlib.util
+import json
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import setuptools
+import torch
+from torch.torch_version import TorchVersion
+from torch.utils import cpp_extension
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def run_setup(tmp_path, monkeypatch):
+    """Runs setup.py on a source tree of one empty file, and returns the setup's names."""
+    (tmp_path / "csrc/ops").mkdir(parents=True)
+    (tmp_path / "csrc/ops/empty.cpp").touch()
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", cpp_extension.CUDA_HOME)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
+    monkeypatch.delenv("MMOPS_CUDA", raising=False)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["setup.py", "--quiet", *arguments])
+        return runpy.run_path("setup.py")
+
+    return run
+
+
+def fake_toolkit(folder, release, torchs, monkeypatch):
+    for name in "include/cuda_runtime.h", "bin/nvcc":
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text(f"#!/bin/sh\necho Cuda compilation tools, release {release}, V{release}.1")
+        (folder / name).chmod(0o755)
+    monkeypatch.setattr(cpp_extension, "CUDA_HOME", str(folder))
+    monkeypatch.setattr(torch.version, "cuda", torchs)
+
+
+def test_without_ninja_a_library_for_another_torch_is_not_kept(run_setup, monkeypatch):
+    monkeypatch.setenv("MMOPS_CUDA", "0")
+    monkeypatch.setattr(cpp_extension, "is_ninja_available", lambda: False)
+    library = Path("out/torch_mmops/_C.so")
+    run_setup("build_ext", "--build-lib", "out")
+    library.write_text("left from another torch")
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.99.0"))
+    run_setup("build_ext", "--build-lib", "out")
+    assert json.loads(library.with_name("_build.json").read_text())["torch"] == "2.99.0"
+    assert library.read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("release", "torchs"), [("12.8", "13.0"), ("13.0", "12.6"), ("12.0", "12.6")])
+def test_a_toolkit_of_the_wrong_version_is_explained(run_setup, release, torchs, tmp_path, monkeypatch):
+    fake_toolkit(tmp_path / "cuda", release, torchs, monkeypatch)
+    with pytest.raises(
+        SystemExit, match=rf"(?s)of CUDA {release}, but torch .* uses CUDA {torchs}.*MMOPS_CUDA=0"
+    ):
+        run_setup("--name")
+    monkeypatch.setenv("MMOPS_CUDA", "0")
+    assert run_setup("--name")["TOOLKIT"] is None
+
+
+def test_rocm_and_macos_are_told(run_setup, monkeypatch, capsys):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert "7.5" in run_setup("--name")["DEFAULT_ARCHITECTURES"]
+    assert "no ROCm kernels, so it is built for the CPU alone" in capsys.readouterr().err
+    monkeypatch.setattr(sys, "platform", "darwin")
+    with pytest.raises(SystemExit, match="Linux only"):
+        run_setup("--name")
+
+
+@pytest.mark.parametrize("isolated_by_uv", [False, True])
+def test_uv_is_told_not_to_hide_torch(isolated_by_uv, tmp_path, monkeypatch):
+    (tmp_path / "pyvenv.cfg").write_text("home = /usr/bin\nuv = 0.9.0\n")
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr("subprocess.check_output", lambda *args, **options: "")
+    if isolated_by_uv:  # pip's isolation keeps setuptools outside the environment, even in one that uv made
+        monkeypatch.setattr(setuptools, "__file__", str(tmp_path / "lib/setuptools/__init__.py"))
+    requires = runpy.run_path(str(ROOT / "tools/build_backend.py"))["get_requires_for_build_wheel"]
+    if isolated_by_uv:
+        with pytest.raises(SystemExit, match=r"uv pip install --no-build-isolation \."):
+            requires()
+    else:
+        assert requires() == ["torch>=2.11", "numpy"]
