@@ -15,12 +15,14 @@ PAGES = [
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, device):
+def test_page(page, device, tmp_path):
     """A page's blocks share their names, and state their results as assertions."""
-    names = {}
+    script = tmp_path / "page.py"  # TorchScript reads a function's source from its file
+    script.write_text("\n".join(BLOCK.findall(page.read_text())))
+    if "torch.jit" in script.read_text() and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with torch.device(device):
-        for block in BLOCK.findall(page.read_text()):
-            exec(compile(block, str(page), "exec"), names)
+        runpy.run_path(str(script))
 
 
 def test_sparse_convolution_matches_conv3d(device, capsys):

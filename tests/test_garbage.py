@@ -52,7 +52,7 @@ CASES = [
     variant(mm.grouped_scatter_add, "deep", deep_bins),
     variant(mm.route_plan, "many-groups", lambda m: (m.ints(-2, 700, m.n), 700)),
 ]
-TAKE_ANY_VALUE = ("text_image_index", "index_put-mask-fill")
+TAKE_ANY_VALUE = ("text_image_index", "masked_zero_rows", "index_put-mask-fill")
 
 
 def spoil(index, how, sizes, rng):

@@ -104,3 +104,75 @@ def test_dimensions_of_a_permute(device):
         "mmops::permute: expected x to have at most 64 dimensions, but it has 65"
     )
     assert mm.permute(zeros(device, *[1] * 63, 2), list(range(64))[::-1]).shape == (2, *[1] * 63)
+
+
+def test_indices_that_broadcast_past_any_size(device):
+    x = torch.zeros(2, 2, dtype=torch.int8, device=device)
+
+    def put(bits):
+        indices = [zeros(device, 2**bits, 1, dtype=torch.int32), zeros(device, 2**bits, dtype=torch.int32)]
+        return message_of(mm.index_put_, x, indices, x.new_ones(()))
+
+    assert (
+        put(32)
+        == f"mmops::index_put_: expected x[indices] to span fewer than 2^55 bytes, but it has shape {[2**32] * 2}"
+    )
+    assert (
+        put(20)
+        == f"mmops::index_put_: cannot visit {2**40} rows of 1 bytes: expected fewer than 2^40 rows and 2^55 bytes"
+    )
+
+
+@pytest.mark.parametrize("shape", [(2**62,), (0, 2**62), (2**31, 2**31, 0)], ids=str)
+def test_dimensions_whose_bytes_cannot_be_counted(device, shape):
+    x = zeros(device, *shape, dtype=torch.float64)
+    assert message_of(mm.gather_rows, x, zeros(device, 0, dtype=torch.int64)) == (
+        f"mmops::gather_rows: expected the dimensions of x to span fewer than 2^55 bytes, but it has shape {list(shape)}"
+    )
+
+
+def test_slices_of_an_unstack(device):
+    assert message_of(mm.unstack, zeros(device, 2**40, 0)) == (
+        f"mmops::unstack: expected x to have fewer than 2^27 slices along dim, but it has {2**40}"
+    )
+
+
+@pytest.mark.parametrize("choices", [2**31, 2**32, 2**40])
+def test_no_tokens_with_any_number_of_choices(device, choices):
+    plan = mm.route_plan(zeros(device, 0, choices), 2)
+    x, weights = (torch.zeros(0, n, device=device, requires_grad=True) for n in (4, choices))
+    out = mm.combine(mm.dispatch(x, plan), plan, weights)
+    assert [t.shape for t in (out, *torch.autograd.grad(out.sum(), [x, weights]))] == [
+        x.shape,
+        x.shape,
+        weights.shape,
+    ]
+
+
+def test_no_rows_of_any_width(device):
+    x, none = zeros(device, 0, 2**42, dtype=torch.float32), zeros(device, 0, dtype=torch.int64)
+    plan = mm.route_plan(none.view(0, 2), 2)
+    results = mm.gather_rows(x, none), mm.combine(x, plan), mm.segment_reduce(x, plan.offsets[:1])
+    assert {result.shape for result in results} == {x.shape}
+
+
+def test_any_number_of_rows_of_no_width(device):
+    n = 2**40
+    x, index = zeros(device, n, 0, dtype=torch.float32), zeros(device, n, dtype=torch.int64)
+    few, plan = x[:2], mm.route_plan(index[:2], 1)
+    results = [
+        mm.gather_rows(few, index),
+        *mm.split_rows(few, plan, [n]),
+        mm.masked_select_rows(few, plan.slot >= 0, n),
+        mm.combine(few, mm.RoutePlan(index[:, None][:, :0], index[:0], index[:2])),
+        mm.segment_reduce(few, zeros(device, n + 1, dtype=torch.int64)),
+        mm.grouped_scatter_add(x, few, index[None], index[None, :, None]),
+        mm.index_put(x, [index], x),
+        mm.index_put(x, [index], x, accumulate=True),
+        mm.permute(x, [0, 1]),
+    ]
+    assert {result.shape for result in results} == {x.shape}
+    mm.text_image_gather_scatter(x, few.clone(), few.clone(), index, index, index, True)
+    assert mm.segment_reduce(x, torch.tensor([0, n], device=device)).shape == (1, 0)
+    assert mm.grouped_scatter_add(few[:1], few, index[:, None], index[:, None, None][..., :0]).shape == (1, 0)
+    assert mm.join_rows([zeros(device, 2**52, 0)], plan).shape == (2, 0)

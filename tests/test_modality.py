@@ -147,3 +147,11 @@ mmops::text_image_index: expected token_type_ids to have 1 dimension(s), but it 
 mmops::text_image_gather_scatter: expected text_index to have shape [4] (an entry for each row of input), but it has shape [3]
 mmops::text_image_gather_scatter: cannot write to text_input: it shares memory with image_input; clone that first""",
     )
+
+
+def test_zeroed_rows_are_not_read(device):
+    mask = torch.tensor([False, True], device=device)
+    x = torch.tensor([[1.0], [torch.nan]], device=device, requires_grad=True)
+    out = mm.masked_zero_rows(x, mask)
+    assert out.tolist() == torch.autograd.grad(out, x, x.detach())[0].tolist() == [[1], [0]]
+    assert torch.equal(torch.ops.mmops._masked_zero_rows(x, mask), out)

@@ -24,6 +24,7 @@ def test_schemas():
         "\n".join(schemas),
         """\
 mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
+mmops::_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
 mmops::_plan_copy(int[] sizes, int[] strides, int element_bytes, int address=0) -> Dict(str, int)
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
@@ -48,6 +49,7 @@ mmops::join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> 
 mmops::masked_scatter_rows(Tensor base, Tensor mask, Tensor src, bool accumulate=False) -> Tensor
 mmops::masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()
 mmops::masked_select_rows(Tensor x, Tensor mask, SymInt size) -> Tensor
+mmops::masked_zero_rows(Tensor x, Tensor mask) -> Tensor
 mmops::permute(Tensor x, int[] dims) -> Tensor
 mmops::route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, Tensor? weights=None, str reduce="sum") -> Tensor

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import torch_mmops as mm
 
-from helpers import assert_same_bits, fault_of, message_of, needs_script
+from helpers import assert_same_bits, capture, fault_of, message_of, needs_script
 from op_table.entry import INTEGERS, lay_out
 from op_table.routing import combine_reference, plan_reference
 
@@ -234,3 +234,27 @@ mmops::split_rows: expected sizes[1] to be at least 0, but it is -1
 mmops::join_rows: expected parts to have an entry for each group, but it is empty
 mmops::join_rows: expected parts[1] to have rows of shape [4], like parts[0], but it has shape [3, 2]""",
     )
+
+
+@pytest.mark.parametrize("tokens", [0, 3])
+def test_offsets_that_decrease_are_a_fault(device, tokens):
+    x, plan = torch.ones(tokens, 2, device=device), mm.route_plan(torch.zeros(tokens, device=device).int(), 2)
+    plan = plan._replace(offsets=torch.tensor([0, 3, 1], device=device))
+    expected = "offsets decrease, from 3 to 1" if tokens else "is outside 0..0"
+    assert expected in fault_of(mm.join_rows, [x, x], plan)
+    assert expected in fault_of(mm.split_rows, x, plan, [3, 3])
+
+
+@pytest.mark.caching_allocator
+def test_a_join_of_many_groups_visits_the_tokens_once(cuda):
+    x, keys = torch.randn(5000, 8, device=cuda), torch.randint(1280, (5000,), device=cuda)
+    plan = mm.route_plan(keys, 1280)
+    parts = mm.split_rows(x, plan)
+    with torch.profiler.profile() as profile:
+        mm.join_rows(parts, plan)
+        torch.cuda.synchronize()
+    assert sum("JoinRoute" in event.name for event in profile.events()) == 1
+    graph, out = capture(lambda: mm.join_rows(parts, plan))
+    torch._foreach_neg_(parts)
+    graph.replay()
+    assert torch.equal(out, -x)

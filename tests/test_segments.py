@@ -240,3 +240,14 @@ mmops::grouped_scatter_add: expected counts to have shape [1, 4] (buffers by row
 mmops::grouped_scatter_add: expected groups to have 3 dimension(s), but it has shape [1, 4]
 mmops::grouped_scatter_add_: cannot write to base: it shares memory with x; clone that first""",
     )
+
+
+def test_cpu_scratch_follows_the_segments_and_is_pytorchs():
+    x = torch.ones(1, 64).expand(2**39, 64)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        out = mm.segment_reduce(x, torch.tensor([0, 3, 2000]))
+    assert out[:, 0].tolist() == [3, 1997]
+    allocated = [
+        event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
+    ]
+    assert x[0].nbytes in allocated and max(allocated) < 10 * x[0].nbytes

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from helpers import needs_script
 from op_table import each_entry
@@ -95,3 +95,18 @@ def test_script(entry, device):
     call = inspect.signature(entry.function).bind(*args)
     call.apply_defaults()  # a saved function loses them
     entry.check(entry.run(call.args, torch.jit.load(saved)), expected)
+
+
+@needs_script
+@each_entry
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_trace(entry, device):
+    def tensors(seed):
+        return tuple(filter(torch.is_tensor, tree_leaves(entry.sample(Maker(device, seed=seed)))))
+
+    def function(*tensors):
+        given = iter(tensors)
+        return entry.pure(*tree_map_only(torch.Tensor, lambda _: next(given), args))
+
+    args = entry.sample(Maker(device, seed=1))
+    entry.check(torch.jit.trace(function, tensors(0))(*tensors(1)), entry.expected(args))

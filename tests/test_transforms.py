@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +14,7 @@ from op_table import ENTRIES, each_differentiable, each_entry
 from op_table.entry import Maker, data_of, gradients, of_data, with_grad
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*mmops")
+each_in_place = pytest.mark.parametrize("entry", [e for e in ENTRIES if e.writes], ids=str)
 
 
 class CountCalls(TorchDispatchMode):
@@ -107,6 +109,62 @@ def test_vmap_keeps_faults(device):
     )
     assert "offset 5" in fault_of(torch.vmap(lambda w: mm.segment_reduce(x, offsets, None, w)), weights)
     assert "slot" in fault_of(torch.vmap(lambda w: mm.combine(x[:2], plan, w)), weights)
+
+
+@pytest.mark.parametrize("bad", [2**30, 2**31 - 1, 2**62, 2**63 - 1])
+def test_vmap_wraps_no_index_round_to_a_valid_one(device, bad):
+    x, weights = torch.ones(1, 2, device=device), torch.ones(4, 1, device=device)
+    index = torch.tensor([bad], dtype=torch.int32 if bad < 2**31 else torch.int64, device=device)
+    zero, offsets = torch.zeros_like(index), torch.tensor([0, 1], device=device)
+    ops = torch.ops.mmops
+    for word, function in {
+        "slot": lambda w: ops.combine(x, index, zero, w),
+        "source": lambda w: ops._scaled_dispatch(x, zero, index, w, 1),
+        "index": lambda w: mm.segment_reduce(x, offsets, index, w),
+        ": index": lambda w: ops._scaled_gather(x, index, w),
+        " index": lambda w: ops._row_dots(x * w, None, x, index),
+    }.items():
+        assert word in fault_of(torch.vmap(function), weights)
+
+
+@each_differentiable
+def test_batched_gradients(entry, device):
+    """These use an older vmap, with no rules of ours."""
+    args = entry.sample(Maker(device, torch.float64, n=4, row=(2,)))
+    function, data = of_data(entry.pure, args), data_of(args)
+    expected = torch.autograd.functional.jacobian(function, data)
+    for strategy in "reverse-mode", "forward-mode":
+        found = torch.autograd.functional.jacobian(function, data, vectorize=True, strategy=strategy)
+        torch.testing.assert_close(found, expected)
+
+
+@each_in_place
+def test_jacfwd_with_respect_to_one_argument(entry, device):
+    args = entry.sample(Maker(device, torch.float64, n=4, row=(2,)))
+    function, data = of_data(entry.pure, args), data_of(args)
+    for i in range(len(data)):
+        forward, reverse = (j(function, i)(*data) for j in (torch.func.jacfwd, torch.func.jacrev))
+        torch.testing.assert_close(forward, reverse)
+
+
+@each_entry
+def test_functionalize(entry, device):
+    args = entry.sample(Maker(device))
+    expected, function = entry.expected(args), torch.func.functionalize(of_data(entry.pure, args))
+    graph = make_fx(function)(*data_of(args))
+    assert not any(
+        node.target._schema.is_mutable for node in graph.graph.nodes if hasattr(node.target, "_schema")
+    )
+    entry.check(graph(*data_of(args)), expected)
+    entry.check(entry.run(args, torch.func.functionalize(entry.function)), expected)
+
+
+@pytest.mark.parametrize("is_scatter", [False, True])
+@pytest.mark.parametrize("bad", [-1, 2])
+def test_functionalize_keeps_faults(device, is_scatter, bad):
+    x, index = torch.ones(2, 3, device=device), torch.tensor([0, bad], device=device)
+    call = torch.func.functionalize(mm.text_image_gather_scatter)
+    assert "out of range" in fault_of(call, x, x + 1, x + 2, index * 0, index, index * 0, is_scatter)
 
 
 @pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])

@@ -1,6 +1,9 @@
 """Data-movement ops for multimodal models. Each function here calls `torch.ops.mmops` of the same name."""
 
-from torch_mmops import _batching, _extension  # noqa: F401  (they register the ops and their rules)
+import importlib
+from types import ModuleType
+
+from torch_mmops import _batching, _extension, _functional  # noqa: F401  (they register the ops and their rules)
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
 from torch_mmops.layout import permute, stack, unstack
@@ -8,6 +11,7 @@ from torch_mmops.modality import (
     masked_scatter_rows,
     masked_scatter_rows_,
     masked_select_rows,
+    masked_zero_rows,
     text_image_gather_scatter,
     text_image_index,
 )
@@ -28,6 +32,7 @@ __all__ = [
     "masked_scatter_rows",
     "masked_scatter_rows_",
     "masked_select_rows",
+    "masked_zero_rows",
     "permute",
     "route_plan",
     "segment_reduce",
@@ -37,3 +42,10 @@ __all__ = [
     "text_image_index",
     "unstack",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two are slow to import, and so wait for their first use."""
+    if name in ("distributed", "transformers"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -51,7 +51,7 @@ ROW_OPS = {
     "masked_scatter_rows": RowOp({"base": "mask", "src": 1}, "mask"),
     "masked_scatter_rows_": RowOp({"base": "mask", "src": 1}, None),
     "masked_select_rows": RowOp({"x": "mask"}),
-    "_masked_zero_rows": RowOp({"x": "mask"}, "mask"),
+    "masked_zero_rows": RowOp({"x": "mask"}, "mask"),
     "_text_image_scatter": _TEXT_IMAGE,
     "_text_image_gather": _TEXT_IMAGE,
     "gather_rows": RowOp({"x": 1}, "index"),
@@ -64,7 +64,7 @@ ROW_OPS = {
 DOT_OPS = {"_choice_dots": RowOp({"x": 1, "rows": 1}, None), "_row_dots": RowOp({"a": 1, "b": 1}, None)}
 PUT_OPS = "_put", "_put_", "_take"
 LAYOUT_OPS = "permute", "stack", "unstack"
-PLANNING_OPS = "route_plan", "text_image_index", "_segment_ids"
+PLANNING_OPS = "route_plan", "_local_plan", "text_image_index", "_segment_ids"
 
 
 def carried_by_indexing(rank: int, indices: list[Tensor], dims: list[int]) -> tuple[dict[int, int], int]:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch_mmops import _axes, _extension  # noqa: F401  (the ops must exist)
 from torch_mmops._axes import DOT_OPS, LAYOUT_OPS, PLANNING_OPS, PUT_OPS, ROW_OPS, Arguments
 
+_PAST_ANY_ROW = 2**62
 Batched = tuple[Any, int]  # the results, and the dimension that is the batch in each
 
 
@@ -57,7 +58,8 @@ class Call:
     def spread(self, index: Tensor) -> Tensor:
         """Row numbers among interleaved rows, with the batch last. What was out of range still is."""
         samples = torch.arange(self.size, device=index.device)
-        return (index.long().unsqueeze(-1) * self.size + samples).clamp(min=-1)
+        rows = index.long().clamp(-1, _PAST_ANY_ROW // max(self.size, 1))
+        return (rows.unsqueeze(-1) * self.size + samples).clamp(min=-1)
 
 
 def _one_by_one(call: Call) -> Batched:
@@ -78,12 +80,13 @@ def _widen_rows(call: Call, row_op: _axes.RowOp) -> Batched:
 
 def _interleave_plan(call: Call) -> Batched:
     """`combine` and its two adjoints. Tokens are interleaved too, so that the plan stays in order."""
-    slot, source = call.args["slot"], call.args["source"]
+    slot = call.args["slot"]
+    source = call.args["source"].clamp(-1, slot.numel())
     choices = slot.shape[1] if slot.dim() == 2 else 1
     tokens, choice = source // max(choices, 1), source % max(choices, 1)
     changed = {name: call.interleaved(name) for name in call.args.keys() & {"x", "rows", "weights", "base"}}
-    changed["slot"] = call.spread(slot).movedim(-1, 1).flatten(0, 1).int()
-    changed["source"] = (call.spread(tokens) * choices + choice.unsqueeze(-1)).clamp(min=-1).flatten().int()
+    changed["slot"] = call.spread(slot).movedim(-1, 1).flatten(0, 1)
+    changed["source"] = (call.spread(tokens) * choices + choice.unsqueeze(-1)).clamp(min=-1).flatten()
     length = call.args.get("size", slot.shape[0])
     out = call(**changed, size=length * call.size) if "size" in call.args else call(**changed)
     return out.unflatten(0, (length, call.size)), 1
@@ -189,5 +192,6 @@ def _rule(name: str, info: Any, in_dims: tuple[Any, ...], *args: Any, **kwargs: 
 _LIBRARY = torch.library.Library("mmops", "FRAGMENT")
 for _name in *ROW_OPS, *DOT_OPS, *PUT_OPS, *LAYOUT_OPS, *PLANNING_OPS:
     torch.library.register_vmap(f"mmops::{_name}", partial(_rule, _name), lib=_LIBRARY)
-for _name in "index_put", "index_put_", "text_image_gather_scatter":  # vmap does not look into composites
+for _name in "index_put", "index_put_", "text_image_gather_scatter", "_masked_zero_rows":
+    # vmap does not look into composites.
     _LIBRARY.impl(_name, _axes.overload(_name).decompose, "FuncTorchBatchedDecomposition")

@@ -37,6 +37,18 @@ def masked_select_rows(x: Tensor, mask: Tensor, size: int | None = None) -> Tens
     return torch.ops.mmops.masked_select_rows(x, mask, size)
 
 
+def masked_zero_rows(x: Tensor, mask: Tensor) -> Tensor:
+    """Returns `x` with zeros in the rows where `mask` is true.
+
+    Those rows are not read, in `x` or in the gradient, so NaN there does no harm.
+
+    Args:
+        x: `[B, S, H]`, or any other rank.
+        mask: bool, shaped like the leading dimensions of `x`.
+    """
+    return torch.ops.mmops.masked_zero_rows(x, mask)
+
+
 def text_image_index(token_type_ids: Tensor) -> tuple[Tensor, Tensor]:
     """Returns each token's rank among the text tokens and among the image tokens: int32, -1 if it is not one.
 

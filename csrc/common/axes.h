@@ -15,9 +15,8 @@ struct Axes {
 
   static Axes of_bytes(int64_t bytes) { return {1, {1}, {bytes}}; }
 
-  // Adds an axis outside the others. False if it neither merges nor fits.
+  // Adds an axis of two or more entries outside the others. False if it neither merges nor fits.
   [[nodiscard]] bool push(int64_t extent, int64_t step) {
-    if (extent == 1) return true;
     if (rank > 0 && step == size[rank - 1] * stride[rank - 1]) {
       size[rank - 1] *= extent;
       return true;

@@ -155,6 +155,7 @@ struct Runs : SegmentationTraits {
   EntryFormat format;
   bool carries_values;  // if so, the entries are the rows
 
+  int64_t visits() const { return entries; }
   int64_t longest() const { return entries; }
 
   MMOPS_HOST_DEVICE int64_t key(int64_t entry) const { return format.key(sorted[entry]); }

@@ -18,7 +18,7 @@ using Segmentation = std::variant<Choices, Offsets, Bins, Runs, Broadcasts>;
 
 // Independent work on each of a range of integers: `void operator()(int64_t, const Faults&) const`.
 using Step = std::variant<GroupOffsets, MarkSuperseded, SideRanks, TextImageTargets, SegmentIds, Locate,
-                          PackCells, MatchMasks>;
+                          PackCells, MatchMasks, StoreParts>;
 
 // What a route's moves carry. With weights, move i is multiplied by weight i, as elements of `dtype`.
 struct Cargo {

@@ -3,6 +3,7 @@
 // A segmentation cuts a range of entries into segments, and names a row for each entry:
 //
 //   int64_t segments, entries;
+//   int64_t visits() const;                                  // a bound on the work, in rows
 //   int64_t longest() const;                                 // a bound on any segment's length
 //   Segment segment(int64_t m, const Faults&) const;
 //   int64_t owner(int64_t entry) const;                      // the only segment that may hold it, or -1
@@ -54,6 +55,7 @@ struct Choices : SegmentationTraits {
   Indices slot;
   bool skip_padding;  // with one choice, in place: a token that is padding keeps its row untouched
 
+  int64_t visits() const { return greater(segments, entries); }
   int64_t longest() const { return per_token; }
   MMOPS_HOST_DEVICE Segment segment(int64_t t, const Faults&) const {
     if (skip_padding && slot[t] < 0) return {};
@@ -183,7 +185,13 @@ struct Chunks {
     }
     const auto [begin, end] = segment.span;
     if (end - begin <= length || first < begin || first >= end) return {};
-    return {owner, segment, {first - begin < length ? begin : first, lesser(first + length, end)}};
+    return {owner, segment, part_of(segment.span, chunk)};
+  }
+
+  // The entries of a long segment that one of its chunks reduces.
+  MMOPS_HOST_DEVICE Span part_of(Span span, int64_t chunk) const {
+    const int64_t first = chunk * length;
+    return {first - span.begin < length ? span.begin : first, lesser(first + length, span.end)};
   }
 
   // All of segment m, unless that is left to its chunks. One that they cannot find counts as empty.

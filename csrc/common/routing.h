@@ -103,31 +103,53 @@ struct SplitRoute : RouteTraits {
   }
 };
 
-// The inverse of SplitRoute. A token belongs to the launch that holds its group, and padding to the first.
+// Puts a table into device memory. Unlike an upload from the host, this is replayed by a CUDA graph.
+struct StoreParts {
+  static constexpr int kSteps = sizeof(Parts) / sizeof(int64_t);
+
+  Parts table;
+  Parts* to;
+
+  MMOPS_HOST_DEVICE void operator()(int64_t i, const Faults&) const {
+    struct __attribute__((may_alias)) Bits {
+      int64_t bits;
+    };
+    reinterpret_cast<Bits*>(to)[i] = reinterpret_cast<const Bits*>(&table)[i];
+  }
+};
+
+// The inverse of SplitRoute. Move g also checks the offsets of group g, in which no token may be.
 struct JoinRoute : RouteTraits {
   Rows tokens;
   Indices slot, offsets;
+  Access parts_access;
+  const Parts* more;  // the tables after the first, in device memory
+  int64_t more_count;
   Parts parts;
 
-  int64_t moves() const { return tokens.count; }
-  Access access() const { return tokens.access() | parts.access; }
+  int64_t moves() const { return greater(tokens.count, offsets.count - 1); }
+  Access access() const { return tokens.access() | parts_access; }
 
-  MMOPS_HOST_DEVICE Move operator()(int64_t token, const Faults& faults) const {
-    const int64_t row = slot[token];
-    const int64_t group =
-        partition_point(0, offsets.count - 2, [&](int64_t g) { return offsets[g + 1] <= row && row >= 0; });
-    if (!within(group - parts.first_group, parts.count)) return {};
-    const int part = group - parts.first_group;
-    Move move{{}, tokens[token]};
-    if (row < 0) return move;
+  MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
+    const int64_t groups = offsets.count - 1, row = i < tokens.count ? slot[i] : -1;
+    if (i < groups) checked_span(offsets[i], offsets[i + 1], slot.count, faults);
+    if (row < 0) return {{}, i < tokens.count ? tokens[i] : Row{}};
+
+    const int64_t group = partition_point(0, groups - 1, [&](int64_t g) { return offsets[g + 1] <= row; });
     const Span span = checked_span(offsets[group], offsets[group + 1], slot.count, faults);
-    if (row < span.begin || row >= span.end)
+    if (row < span.begin || row >= span.end) {
       faults.report(FaultKind::kSlot, row, span.end);
-    else if (row - span.begin >= parts.size(part))
-      faults.report(FaultKind::kGroupSize, span.size(), parts.size(part));
-    else
-      move.from = parts.row(part, row - span.begin);
-    return move;
+      return {{}, tokens[i]};
+    }
+    const auto row_in = [&](const Parts& table) {
+      const int part = group - table.first_group;
+      if (row - span.begin < table.size(part)) return table.row(part, row - span.begin);
+      faults.report(FaultKind::kGroupSize, span.size(), table.size(part));
+      return Row{};
+    };
+    if (group < parts.count) return {row_in(parts), tokens[i]};
+    const auto ends_before = [&](int64_t t) { return more[t + 1].first_group <= group; };
+    return {row_in(more[partition_point(0, more_count - 1, ends_before)]), tokens[i]};
   }
 };
 

@@ -12,7 +12,8 @@ struct Offsets : SegmentationTraits {
   int64_t segments, entries;
   Indices offsets, index;
 
-  int64_t longest() const { return segments > 0 ? entries : 0; }
+  int64_t visits() const { return segments > 0 ? greater(segments, entries) : 0; }
+  int64_t longest() const { return entries; }
   MMOPS_HOST_DEVICE Segment segment(int64_t m, const Faults& faults) const {
     return {checked_span(offsets[m], offsets[m + 1], entries, faults), m};
   }
@@ -41,6 +42,7 @@ struct Bins : SegmentationTraits {
   Indices counts, groups;
   bool skip_empty;  // in place: an empty segment keeps its row untouched
 
+  int64_t visits() const { return greater(greater(segments, entries), counts.count); }
   MMOPS_HOST_DEVICE int64_t longest() const { return buffers * capacity; }
 
   MMOPS_HOST_DEVICE Segment segment(int64_t m, const Faults& faults) const {

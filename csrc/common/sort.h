@@ -13,6 +13,7 @@ constexpr int kMaxBins = 1 << kMaxDigitBits;
 // How labels name groups.
 enum class KeyKind : uint8_t {
   kGroup,  // the label is the group; negative is padding
+  kLocal,  // likewise, and a label past the last group is padding too
   kMask,   // true is group 0; false is padding
   kSide,   // zero is group 0, positive is group 1; negative is padding
 };

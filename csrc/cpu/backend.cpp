@@ -7,16 +7,16 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const char* op) : faults_{op} {}
+  explicit CpuBackend(const char* op) : Backend(op), faults_{op} {}
 
-  void move_rows(const Route& route, const Cargo& cargo) override { cpu::move_rows(route, cargo, faults_); }
+  void run(const Route& route, const Cargo& cargo) override { cpu::move_rows(route, cargo, faults_); }
   void sort_pass(const SortPass& pass) override { cpu::sort_pass(pass, faults_); }
-  void scatter_add(const ScatterAdd& job) override { cpu::scatter_add(job, faults_); }
+  void run(const ScatterAdd& job) override { cpu::scatter_add(job, faults_); }
   void dot_rows(const RowDots& dots) override { cpu::dot_rows(dots, faults_); }
   void copy_strided(const StridedCopy& copy) override { cpu::copy_strided(copy); }
   void interleave(const Interleave& job) override { cpu::interleave(job); }
 
-  void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) override {
+  void run(const Segmentation& segmentation, const Reduction& reduction) override {
     cpu::reduce_rows(segmentation, reduction, faults_);
   }
 

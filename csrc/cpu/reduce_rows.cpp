@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <mutex>
 #include <vector>
 
 #include "cpu/engines.h"
@@ -121,14 +122,16 @@ void find_faults(const Segmentation& segmentation, const Rows& rows, const Fault
 
 // Reduces `piece_of(task)` for each task, and calls `done(worker, task, piece, sums)` if it has a target.
 // While one batch is added the next is on its way from memory, even if it is the next piece's.
-template <class Segmentation, class Reducer, class PieceOf, class Done>
-void reduce_pieces(const Segmentation& segmentation, const Reduction& job, Reducer reducer, int64_t tasks,
-                   const Faults& faults, PieceOf piece_of, Done done) {
+template <class Segmentation, class Reducer>
+void reduce_pieces(
+    const Segmentation& segmentation, const Reduction& job, Reducer reducer, int64_t tasks,
+    const Faults& faults, c10::function_ref<Piece(int64_t)> piece_of,
+    c10::function_ref<void(Worker<Reducer>&, int64_t, const Piece&, typename Reducer::Acc*)> done) {
   using Acc = typename Reducer::Acc;
   const int64_t work = (segmentation.entries + segmentation.segments) * (job.row_bytes + 16);
   share_out(tasks, work, [&](int64_t first, int64_t last) {
     Worker<Reducer> worker(job, reducer);
-    const std::unique_ptr<Acc[]> sums(new Acc[job.row_bytes / sizeof(typename Reducer::Element)]);
+    const Scratch<Acc> sums(job.row_bytes / sizeof(typename Reducer::Element));
     Batch batches[2], *ready = batches, *pending = batches + 1;
     Piece piece, next;  // The first turn has no piece, and only looks up the next one's rows.
     for (int64_t task = first - 1; task < last; ++task, piece = next) {
@@ -154,31 +157,42 @@ void reduce(const Segmentation& segmentation, const Reduction& job, Reducer redu
   using Acc = typename Reducer::Acc;
   const int64_t columns = job.row_bytes / sizeof(typename Reducer::Element);
   const int64_t most_chunks = job.scratch_budget() / (columns * sizeof(Acc) + sizeof(Segment)) + 1;
-  const Chunks chunks =
-      Chunks::of(segmentation, std::max(kLeastChunk, ceil_div(segmentation.entries, most_chunks)));
-  const std::unique_ptr<Acc[]> partials(new Acc[chunks.count * columns]);
-  std::vector<Segment> endings(chunks.count);  // each long segment, at its last chunk
+  const Chunks chunks{std::max(kLeastChunk, ceil_div(segmentation.entries, most_chunks))};
 
-  const auto short_segment = [&](int64_t m) { return chunks.whole(segmentation, m, faults); };
-  reduce_pieces(
+  // Unlike a GPU's host, this one sees which segments are long. Only those get partial results.
+  std::vector<Piece> pieces;
+  std::mutex adding;
+  const auto short_segment = [&](int64_t m) -> Piece {
+    const Segment segment = segmentation.segment(m, faults);
+    if (segment.span.size() <= chunks.length) return {m, segment, segment.span};
+    const std::lock_guard lock(adding);
+    const auto [first, last] = chunks.of_segment(segment.span);
+    for (int64_t chunk = first; chunk < last; ++chunk)
+      pieces.push_back({m, segment, chunks.part_of(segment.span, chunk)});
+    return {};
+  };
+  reduce_pieces<Segmentation, Reducer>(
       segmentation, job, reducer, segmentation.segments, faults, short_segment,
       [](auto& worker, int64_t, const Piece& piece, Acc* sums) { worker.finish(sums, piece.segment); });
-  if (chunks.count == 0) return;
+  if (pieces.empty()) return;
 
-  const auto piece_in = [&](int64_t chunk) { return chunks.piece(segmentation, chunk, faults); };
-  reduce_pieces(segmentation, job, reducer, chunks.count, faults, piece_in,
-                [&](auto&, int64_t chunk, const Piece& piece, Acc* sums) {
-                  std::copy_n(sums, columns, &partials[chunk * columns]);
-                  if (piece.span.end == piece.segment.span.end) endings[chunk] = piece.segment;
-                });
+  const Scratch<Acc> partials(pieces.size() * columns);
+  reduce_pieces<Segmentation, Reducer>(
+      segmentation, job, reducer, pieces.size(), faults, [&](int64_t i) { return pieces[i]; },
+      [&](auto&, int64_t i, const Piece&, Acc* sums) {
+        std::copy_n(sums, columns, partials.get() + i * columns);
+      });
 
   Worker<Reducer> worker(job, reducer);
-  for (const Segment& segment : endings) {
-    if (segment.target < 0) continue;
-    const auto [first, last] = chunks.of_segment(segment.span);
-    for (int64_t chunk = first + 1; chunk < last; ++chunk)
-      worker.merge(&partials[first * columns], &partials[chunk * columns]);
-    worker.finish(&partials[first * columns], segment);
+  Acc* total = nullptr;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const auto& [owner, segment, span] = pieces[i];
+    Acc* partial = partials.get() + i * columns;
+    if (span.begin == segment.span.begin)
+      total = partial;
+    else
+      worker.merge(total, partial);
+    if (span.end == segment.span.end) worker.finish(total, segment);
   }
 }
 

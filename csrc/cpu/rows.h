@@ -6,9 +6,9 @@
 #include <c10/util/Half.h>
 
 #include <cstring>
-#include <memory>
 
 #include "common/operands.h"
+#include "cpu/scratch.h"
 
 // Compiles a loop for AVX2 as well, to be chosen when the library loads. Clang cannot clone templates.
 #if defined(__x86_64__) && !defined(__clang__)
@@ -62,13 +62,13 @@ class DenseRow {
 
  private:
   Row buffer() {
-    if (!elements_) elements_.reset(new T[bytes_ / sizeof(T)]);
+    if (!elements_.get()) elements_ = Scratch<T>(bytes_ / sizeof(T));
     return {reinterpret_cast<char*>(elements_.get()), &axes_};
   }
 
   int64_t bytes_;
   Axes axes_;
-  std::unique_ptr<T[]> elements_;
+  Scratch<T> elements_;
 };
 
 }  // namespace mmops::cpu

@@ -27,9 +27,9 @@ bool find_plain(const Locator<>& locator, int64_t first, int64_t (&cells)[kBatch
 }
 
 // Where each entry's row of `x` starts, or null if it has none. A batch of nulls follows.
-std::unique_ptr<char*[]> locate(const ScatterAdd& job, const Faults& faults) {
+Scratch<char*> locate(const ScatterAdd& job, const Faults& faults) {
   const int64_t batches = ceil_div(job.locator.entries, kBatch) + 1;
-  std::unique_ptr<char*[]> targets(new char*[batches * kBatch]);
+  Scratch<char*> targets(batches * kBatch);
   at::parallel_for(0, batches, grain_of(kBatch * sizeof(char*)), [&](int64_t first, int64_t last) {
     for (int64_t entry = first * kBatch; entry < last * kBatch; entry += kBatch) {
       int64_t cells[kBatch] = {};

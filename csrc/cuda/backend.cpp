@@ -20,18 +20,19 @@ c10::DataPtr scratch(size_t bytes) {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const char* op, c10::Device device)
-      : guard_(device),
+      : Backend(op),
+        guard_(device),
         mailbox_(DeviceMailbox::of(device.index())),
         is_captured_(is_capturing()),
         context_{c10::cuda::getCurrentCUDAStream(device.index()), mailbox_.faults_for(op, is_captured_)} {
     if (!is_captured_) mailbox_.poll(/*deferred=*/true);
   }
 
-  void move_rows(const Route& route, const Cargo& cargo) override {
+  void run(const Route& route, const Cargo& cargo) override {
     check(cuda::move_rows(route, cargo, context_));
   }
   void dot_rows(const RowDots& dots) override { check(cuda::dot_rows(dots, context_)); }
-  void scatter_add(const ScatterAdd& job) override { check(cuda::scatter_add(job, context_)); }
+  void run(const ScatterAdd& job) override { check(cuda::scatter_add(job, context_)); }
   void for_each(const Step& step, int64_t count) override { check(cuda::for_each(step, count, context_)); }
 
   void copy_strided(const StridedCopy& copy) override { check(cuda::copy_strided(copy, context_.stream)); }
@@ -41,7 +42,7 @@ class CudaBackend final : public Backend {
     check(cuda::sort_pass(pass, scratch(sort_pass_scratch_bytes(pass)).get(), context_));
   }
 
-  void reduce_rows(const Segmentation& segmentation, const Reduction& reduction) override {
+  void run(const Segmentation& segmentation, const Reduction& reduction) override {
     const c10::DataPtr partials = scratch(reduce_rows_scratch_bytes(segmentation, reduction));
     check(cuda::reduce_rows(segmentation, reduction, partials.get(), context_));
   }

@@ -3,7 +3,6 @@
 #include "ops/autograd.h"
 
 #include <ATen/ops/real.h>
-#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/VariableTypeUtils.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/dynamo/compiled_autograd.h>
@@ -110,7 +109,7 @@ struct History::Edges {
 
 History::History(const char* name, at::TensorList inputs, bool in_place) : name_(name), in_place_(in_place) {
   if (!autograd::compute_requires_grad(inputs)) return;
-  if (in_place) autograd::check_inplace(inputs[0], /*requires_grad=*/true);
+  if (in_place && inputs[0].defined()) autograd::check_inplace(inputs[0], /*requires_grad=*/true);
   edges_.reset(new Edges{autograd::collect_next_edges(inputs)});
 }
 
@@ -148,9 +147,12 @@ Tensor tangent(In tensor) {
   return has_tangent(tensor) ? tensor._fw_grad(kForwardLevel) : broadcast_zeros(tensor, tensor.sym_sizes());
 }
 
-Tensor writable_tangent(In tensor) {
-  if (!has_tangent(tensor))
-    tensor._set_fw_grad(at::zeros_like(tensor), kForwardLevel, /*is_inplace_op=*/true);
+Tensor writable_tangent(In tensor, at::TensorList sources) {
+  if (!has_tangent(tensor)) {
+    Tensor zero = tensor.new_zeros({});
+    for (const Tensor& source : sources) zero = zero.add(tangent(source).new_zeros({}));
+    tensor._set_fw_grad(zero.new_zeros_symint(tensor.sym_sizes()), kForwardLevel, /*is_inplace_op=*/true);
+  }
   return tensor._fw_grad(kForwardLevel);
 }
 

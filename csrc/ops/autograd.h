@@ -90,8 +90,10 @@ Tensor broadcast_zeros(In model, SymIntArrayRef shape);
 // Forward mode.
 bool has_tangent(at::TensorList tensors);
 Tensor primal(In tensor);
-Tensor tangent(In tensor);           // zeros if it has none
-Tensor writable_tangent(In tensor);  // given zeros first, if it has none
+Tensor tangent(In tensor);  // zeros if it has none
+// The tangent of a tensor that is written in one call with `sources`. If it has none it is given zeros, which
+// are batched if the sources' tangents are.
+Tensor writable_tangent(In tensor, at::TensorList sources);
 void set_tangent(In output, In tangent);
 
 // The tangent of `out = f(a, b)`, for an f that is linear in each. `b` may be undefined.

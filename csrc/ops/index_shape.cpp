@@ -77,6 +77,9 @@ IndexShape::IndexShape(const Op& op, const Tensor& x, const IndexList& indices, 
   c10::SymDimVector result;
   for (const int64_t dim : row_dims) result.push_back(x.sym_size(dim));
   result.insert(result.begin() + position, entries.begin(), entries.end());
+  if (const auto sizes = c10::asIntArrayRefSlowOpt(result))
+    TORCH_CHECK(is_addressable(*sizes, x.element_size()), op,
+                "expected x[indices] to span fewer than 2^55 bytes, but it has shape ", *sizes);
   const auto fits = [](const SymInt& value, const SymInt& size) {
     return is_one(value) || are_equal(value, size);
   };

@@ -67,11 +67,14 @@ template <bool kInPlace>
 auto index_put(In x, const OptionalIndices& optional_indices, In given_values, bool accumulate,
                bool allow_atomics) {
   const Op op = put_op<kInPlace>(x);
+  op.check_dense({"values", given_values});
   c10::SmallVector<Tensor, 4> indices;
   c10::DimVector dims;
   int64_t dim = 0;
-  for (const OptionalTensor index : optional_indices) {
+  for (size_t i = 0; i < optional_indices.size(); ++i) {
+    const OptionalTensor index = optional_indices[i];
     if (given(index)) {
+      op.check_dense({"indices", *index, int64_t(i)});
       const bool is_copied = index->is_cpu() && !x.is_cpu();
       if (is_copied) op.check_not_capturing(*index, "indices on the CPU");
       indices.push_back(is_copied ? index->to(x.device()) : *index);
@@ -101,6 +104,9 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define_composite<index_put<true>>(library,
                                     "index_put_(Tensor(a!) x, Tensor?[] indices, Tensor values, bool "
                                     "accumulate=False, bool allow_atomics=False) -> ()");
+  // torch.jit.trace cannot record a list with Nones, so it records the private ops.
+  for (const char* name : {"index_put", "index_put_"})
+    library.impl(name, torch::dispatch(c10::DispatchKey::Tracer, torch::CppFunction::makeFallthrough()));
 
   define<put_shape<false>, put>(library,
                                 "_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool "

@@ -58,7 +58,7 @@ void put_in_place(In x, at::TensorList indices, at::IntArrayRef dims, In values,
   below_autograd(ops::put_, x, indices, dims, values, accumulate, allow_atomics);
   if (history) record_put(history, x, indices, dims, values, accumulate);
   if (has_tangent({x, values}))
-    ops::put_(writable_tangent(x), indices, dims, tangent(values), accumulate, allow_atomics);
+    ops::put_(writable_tangent(x, values), indices, dims, tangent(values), accumulate, allow_atomics);
 }
 
 Tensor take(In x, at::TensorList indices, at::IntArrayRef dims, SymIntArrayRef shape) {

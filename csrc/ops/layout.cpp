@@ -14,6 +14,7 @@ namespace mmops {
 namespace {
 
 constexpr int64_t kMaxRank = 64;
+constexpr int64_t kMaxSlices = 1 << 27;  // this many empty tensors already take tens of GB
 
 // Inputs that share their strides get a copy to themselves only if they fill this many contiguous bytes.
 constexpr int64_t kShortestShare = 128;
@@ -32,7 +33,7 @@ std::vector<Axis> axes_of(at::IntArrayRef sizes, at::IntArrayRef source, at::Int
                           int64_t element_bytes) {
   std::vector<Axis> axes(sizes.size());
   for (size_t d = 0; d < axes.size(); ++d)
-    axes[d] = {sizes[d], source[d] * element_bytes, target[d] * element_bytes};
+    axes[d] = sizes[d] == 1 ? Axis{1} : Axis{sizes[d], source[d] * element_bytes, target[d] * element_bytes};
   return axes;
 }
 
@@ -175,7 +176,10 @@ std::vector<Tensor> unstack_shape(In x, int64_t dim) {
   dim = wrap_dim(op, dim, x.dim());
   c10::SymDimVector shape(x.sym_sizes());
   shape.erase(shape.begin() + dim);
-  std::vector<Tensor> parts(x.sym_size(dim).guard_int(__FILE__, __LINE__));
+  const int64_t count = x.sym_size(dim).guard_int(__FILE__, __LINE__);
+  TORCH_CHECK(count < kMaxSlices, op, "expected x to have fewer than 2^27 slices along dim, but it has ",
+              count);
+  std::vector<Tensor> parts(count);
   for (Tensor& part : parts) part = op.empty(shape, x.scalar_type());
   return parts;
 }
@@ -224,6 +228,8 @@ bool has_one_dtype(at::TensorList tensors) {
 }
 
 std::vector<Tensor> promoted(at::TensorList tensors) {
+  const Op op = stack_op(tensors);
+  for (size_t i = 1; i < tensors.size(); ++i) op.check_device({"tensors", tensors[i], int64_t(i)});
   const at::ScalarType dtype = stacked_dtype(tensors);
   return c10::fmap(tensors,
                    [&](In tensor) { return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype); });
@@ -233,8 +239,6 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define<permute_shape, permute>(library, "permute(Tensor x, int[] dims) -> Tensor");
   define<stack_shape, stack>(library, "stack(Tensor[] tensors, int dim=0) -> Tensor");
   define<unstack_shape, unstack>(library, "unstack(Tensor x, int dim=0) -> Tensor[]");
-  // An empty list has no dispatch key, and would otherwise get the dispatcher's own, baffling error.
-  library.impl("stack", torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(stack)));
 
   library.def("_plan_copy(int[] sizes, int[] strides, int element_bytes, int address=0) -> Dict(str, int)",
               plan_copy);

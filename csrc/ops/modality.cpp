@@ -76,19 +76,22 @@ Tensor masked_select_rows(In x, In mask, SymInt size) {
 }
 
 Tensor masked_zero_rows_shape(In x, In mask) {
-  const Op op("masked_scatter_rows (derivative)", {"x", x});
+  const Op op("masked_zero_rows", {"x", x});
   check_mask(op, mask, {"x", x});
   return op.empty(x.sym_sizes(), x.scalar_type());
 }
 
 Tensor masked_zero_rows(In x, In mask) {
   const Tensor out = masked_zero_rows_shape(x, mask);
-  const Op op("masked_scatter_rows (derivative)", {"x", x});
+  const Op op("masked_zero_rows", {"x", x});
   op.open()->move_rows(
       MaskedRoute{{}, op.rows(x, mask.dim()), {}, op.rows(out, mask.dim()), op.labels(mask), nullptr},
       {row_bytes(x, mask.dim())});
   return out;
 }
+
+// The name that programs stored in format 1 use.
+Tensor masked_zero_rows_alias(In x, In mask) { return ops::masked_zero_rows(x, mask); }
 
 std::tuple<Tensor, Tensor> text_image_index_shape(In types) {
   const Op op("text_image_index", {"token_type_ids", types});
@@ -146,7 +149,7 @@ void text_image(In input, In text, In image, In types, In text_index, In image_i
 
   const auto backend = op.open();
   Tensor superseded;
-  if (kIsScatter && at::globalContext().deterministicAlgorithms()) {
+  if (kIsScatter && row_bytes(input) > 0 && at::globalContext().deterministicAlgorithms()) {
     const int64_t tokens = types.numel();
     superseded = find_superseded(op, *backend, tokens, text.size(0) + image.size(0), [&](uint64_t* entries) {
       backend->for_each(TextImageTargets{route.types,
@@ -179,6 +182,8 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library, "masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()");
   define<masked_select_rows_shape, masked_select_rows>(
       library, "masked_select_rows(Tensor x, Tensor mask, SymInt size) -> Tensor");
+  define<masked_zero_rows_shape, masked_zero_rows>(library,
+                                                   "masked_zero_rows(Tensor x, Tensor mask) -> Tensor");
   define<text_image_index_shape, text_image_index>(
       library, "text_image_index(Tensor token_type_ids) -> (Tensor text_index, Tensor image_index)");
   define_composite<text_image_gather_scatter>(
@@ -186,8 +191,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       "text_image_gather_scatter(Tensor(a!) input, Tensor(b!) text_input, Tensor(c!) image_input, "
       "Tensor token_type_ids, Tensor text_index, Tensor image_index, bool is_scatter) -> ()");
 
-  define<masked_zero_rows_shape, masked_zero_rows>(library,
-                                                   "_masked_zero_rows(Tensor x, Tensor mask) -> Tensor");
+  define_composite<masked_zero_rows_alias>(library, "_masked_zero_rows(Tensor x, Tensor mask) -> Tensor");
   define_in_place<ops::text_image_scatter, text_image_shape, text_image<true>, 1, 2>(
       library,
       "_text_image_scatter(Tensor input, Tensor(a!) text_input, "

@@ -10,8 +10,7 @@ inline const Call<Tensor(In base, In mask, In src, bool accumulate)> masked_scat
 inline const Call<void(In base, In mask, In src, bool accumulate)> masked_scatter_rows_{
     "masked_scatter_rows_"};
 inline const Call<Tensor(In x, In mask, SymInt size)> masked_select_rows{"masked_select_rows"};
-// `x` with its masked rows zeroed: the gradient of what a scatter overwrites.
-inline const Call<Tensor(In x, In mask)> masked_zero_rows{"_masked_zero_rows"};
+inline const Call<Tensor(In x, In mask)> masked_zero_rows{"masked_zero_rows"};
 
 // The two directions of `text_image_gather_scatter`. Each declares only what it writes.
 using TextImageSignature = void(In input, In text, In image, In types, In text_index, In image_index);

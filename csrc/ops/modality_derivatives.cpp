@@ -40,7 +40,7 @@ void masked_scatter_rows_in_place(In base, In mask, In src, bool accumulate) {
   below_autograd(ops::masked_scatter_rows_, base, mask, src, accumulate);
   if (history) record_masked_scatter(history, base, mask, src, accumulate);
   if (has_tangent({base, src}))
-    ops::masked_scatter_rows_(writable_tangent(base), mask, tangent(src), accumulate);
+    ops::masked_scatter_rows_(writable_tangent(base, src), mask, tangent(src), accumulate);
 }
 
 Tensor masked_select_rows(In x, In mask, SymInt size) {
@@ -89,8 +89,8 @@ void text_image_gather(In input, In text, In image, In types, In text_index, In 
                      return grads;
                    });
   if (has_tangent({input, text, image}))
-    ops::text_image_gather(writable_tangent(input), tangent(text), tangent(image), types, text_index,
-                           image_index);
+    ops::text_image_gather(writable_tangent(input, {text, image}), tangent(text), tangent(image), types,
+                           text_index, image_index);
 }
 
 Tensors side_scatter_adjoint(const Backward& b) {
@@ -113,8 +113,8 @@ void text_image_scatter(In input, In text, In image, In types, In text_index, In
   if (image_history)
     image_history.record(image, {{rows_on_side(types, image_index, true)}}, side_scatter_adjoint);
   if (has_tangent({input, text, image}))
-    ops::text_image_scatter(tangent(input), writable_tangent(text), writable_tangent(image), types,
-                            text_index, image_index);
+    ops::text_image_scatter(tangent(input), writable_tangent(text, {input, image}),
+                            writable_tangent(image, {input, text}), types, text_index, image_index);
 }
 
 }  // namespace
@@ -124,7 +124,7 @@ TORCH_LIBRARY_IMPL(mmops, Autograd, library) {
   library.impl("masked_scatter_rows_", masked_scatter_rows_in_place);
   library.impl("masked_select_rows", masked_select_rows);
   library.impl("text_image_index", torch::CppFunction::makeFallthrough());
-  library.impl("_masked_zero_rows", masked_zero_rows);
+  library.impl("masked_zero_rows", masked_zero_rows);
   library.impl("_text_image_gather", text_image_gather);
   library.impl("_text_image_scatter", text_image_scatter);
 }

@@ -1,8 +1,11 @@
 #include "ops/op.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
+#include <c10/util/safe_numerics.h>
 
 namespace mmops {
 namespace {
@@ -43,7 +46,38 @@ std::ostream& operator<<(std::ostream& stream, const Op& op) {
   return stream << "mmops::" << op.name_ << ": ";
 }
 
+bool is_addressable(at::IntArrayRef sizes, int64_t element_bytes) {
+  uint64_t bytes = element_bytes;
+  for (const int64_t size : sizes)
+    if (c10::mul_overflows(bytes, uint64_t(std::max<int64_t>(size, 1)), &bytes)) return false;
+  return bytes < kMaxBytes;
+}
+
+Op::Op(const char* name, Arg lead) : name_(name), lead_(lead.name) {
+  check_dense(lead);
+  device_ = lead->device();
+}
+
+void Op::check_dense(Arg arg) const {
+  TORCH_CHECK(arg->defined(), *this, "expected ", arg, " to be a tensor, but it is None");
+  TORCH_CHECK(!arg->is_quantized(), *this, "expected ", arg, " not to be quantized, but it has dtype ",
+              arg->scalar_type(), "; pass its int_repr() or dequantize it");
+  TORCH_CHECK(arg->layout() == at::kStrided, *this, "expected ", arg, " to be dense, but it has layout ",
+              arg->layout());
+  if (at::isTensorSubclassLike(arg.tensor)) return;  // it has no memory of its own
+
+  const int64_t element_bytes = arg->element_size(), offset = arg->storage_offset();
+  const size_t held = arg->storage().nbytes(), end = (offset + arg->numel()) * uint64_t(element_bytes);
+  if (arg->numel() > 0 && arg->is_contiguous() && end <= held) return;
+  TORCH_CHECK(is_addressable(arg->sizes(), element_bytes), *this, "expected the dimensions of ", arg,
+              " to span fewer than 2^55 bytes, but it has shape ", arg->sizes());
+  const size_t needed = at::detail::computeStorageNbytes(arg->sizes(), arg->strides(), element_bytes, offset);
+  TORCH_CHECK(needed <= held, *this, "expected the storage of ", arg, " to hold ", needed,
+              " bytes, but it holds ", held, ": it was freed or shrunk, as FSDP does outside a forward");
+}
+
 void Op::check_device(Arg arg) const {
+  check_dense(arg);
   TORCH_CHECK(arg->device() == device_, *this, "expected ", arg, " on ", device_, ", like ", lead_,
               ", but it is on ", arg->device());
 }
@@ -137,7 +171,7 @@ void Op::check_writable(Arg arg, std::initializer_list<Arg> inputs) const {
 
 Axes Op::axes(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t element_bytes, Axes axes) const {
   for (int64_t dim = int64_t(sizes.size()) - 1; dim >= 0; --dim)
-    TORCH_CHECK(axes.push(std::max<int64_t>(sizes[dim], 1), strides[dim] * element_bytes), *this, "sizes ",
+    TORCH_CHECK(sizes[dim] <= 1 || axes.push(sizes[dim], strides[dim] * element_bytes), *this, "sizes ",
                 sizes, " with strides ", strides, " do not merge into ", kMaxAxes - 1,
                 " dimensions or fewer; make that tensor contiguous");
   return axes;
@@ -194,11 +228,14 @@ Tensor Op::empty_rows(SymIntArrayRef leading, const Tensor& model, int64_t model
 
 std::unique_ptr<Backend> Op::open() const {
   if (device_.is_cpu()) return cpu::open_backend(name_);
+  TORCH_CHECK(device_.is_cuda(), *this, "expected ", lead_, " on the CPU or a CUDA device, but it is on ",
+              device_);
 #ifdef MMOPS_WITH_CUDA
   return cuda::open_backend(name_, device_);
 #else
-  TORCH_CHECK(false, *this, "torch_mmops was built without CUDA, because no CUDA toolkit was found or torch ",
-              "was a CPU build. Set CUDA_HOME to the toolkit and install torch_mmops again.");
+  TORCH_CHECK(
+      false, *this, "torch_mmops was built without CUDA: no toolkit was found, torch was a CPU or ROCm ",
+      "build, or MMOPS_CUDA was 0. Set CUDA_HOME to an NVIDIA toolkit and install torch_mmops again.");
 #endif
 }
 

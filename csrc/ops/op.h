@@ -12,7 +12,8 @@ using c10::SymInt;
 using c10::SymIntArrayRef;
 using OptionalTensor = std::optional<Tensor>;
 
-constexpr int64_t kMaxKeys = INT32_MAX;
+// Whether a tensor of this shape is below kMaxBytes, if its empty dimensions had one entry each.
+bool is_addressable(at::IntArrayRef sizes, int64_t element_bytes);
 
 inline bool given(const OptionalTensor& tensor) { return tensor && tensor->defined(); }
 
@@ -32,11 +33,13 @@ std::ostream& operator<<(std::ostream& stream, const Arg& arg);
 class Op {
  public:
   // The call runs on the device of `lead`.
-  Op(const char* name, Arg lead) : name_(name), lead_(lead.name), device_(lead->device()) {}
+  Op(const char* name, Arg lead);
 
   friend std::ostream& operator<<(std::ostream& stream, const Op& op);
 
-  void check_device(Arg arg) const;
+  // That `arg` is a dense, unquantized tensor, with memory behind all its elements.
+  void check_dense(Arg arg) const;
+  void check_device(Arg arg) const;  // dense, and on the device
   void check_dim(Arg arg, int64_t least, int64_t most = INT64_MAX) const;
   void check_same_dtype(Arg arg, Arg model) const;
   // That `arg` has the dtype of `model`, and that their rows, after the leading dimensions, have one shape.
@@ -71,7 +74,7 @@ class Op {
 
  private:
   const char *name_, *lead_;
-  c10::Device device_;
+  c10::Device device_ = c10::kCPU;
 };
 
 char* bytes_of(const Tensor& tensor);

@@ -44,13 +44,14 @@ class Call<Result(Args...)> {
 // its kernel: see Note [Lazy conjugates and negatives].
 std::string declare(torch::Library& library, const char* schema);
 
-// Defines an op. Its shape function is the Meta kernel, and its one kernel serves every `Backend`.
+// Defines an op. Its shape function is the Meta kernel, and its one kernel serves every `Backend`. That
+// kernel also gets the calls that none serves, such as with None or a sparse tensor, so that its checks name
+// the cause.
 template <auto shape, auto kernel>
 void define(torch::Library& library, const char* schema) {
   const std::string name = declare(library, schema);
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(*shape)));
-  for (const auto key : {c10::DispatchKey::CPU, c10::DispatchKey::CUDA})
-    library.impl(name.c_str(), torch::dispatch(key, TORCH_FN(*kernel)));
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*kernel)));
 }
 
 // Bumps the versions of the arguments that an op writes. Without it their gradients would be silently wrong.

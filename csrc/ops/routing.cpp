@@ -36,19 +36,17 @@ void check_groups(const Op& op, In slot, In source, In offsets, const char* list
 
 int64_t choices_of(In slot) { return slot.dim() == 2 ? slot.size(1) : 1; }
 
-// Runs `route` over all the parts, as many at a time as its table takes.
-template <class PartsRoute>
-void move_parts(const Op& op, PartsRoute route, at::TensorList parts) {
-  const auto backend = op.open();
-  const Cargo cargo{row_bytes(parts[0])};
+// From a key's flat position to its token. A plan with no keys may have any number of choices.
+Divisor token_of_key(In slot) { return slot.numel() == 0 ? 1 : choices_of(slot); }
+
+// Consecutive parts, in as few tables as hold them.
+std::vector<Parts> tabulate(const Op& op, at::TensorList parts) {
+  std::vector<Parts> tables(1);
   for (size_t g = 0; g < parts.size(); ++g) {
     const Rows rows = op.rows(parts[g]);
-    if (route.parts.append(rows)) continue;
-    backend->move_rows(route, cargo);
-    route.parts = Parts{int64_t(g)};
-    route.parts.append(rows);
+    if (!tables.back().append(rows)) tables.emplace_back(Parts{int64_t(g)}).append(rows);
   }
-  backend->move_rows(route, cargo);
+  return tables;
 }
 
 Plan route_plan_shape(In keys, SymInt num_groups) {
@@ -63,11 +61,12 @@ Plan route_plan_shape(In keys, SymInt num_groups) {
           op.empty(num_groups + 1, at::kInt)};
 }
 
+template <KeyKind kKind>
 Plan route_plan(In keys, SymInt num_groups) {
   const Plan plan = route_plan_shape(keys, num_groups);
   const auto& [slot, source, offsets] = plan;
   const Op op("route_plan", {"keys", keys});
-  sort_keys(op, *op.open(), {op.labels(keys), KeyKind::kGroup, num_groups.expect_int()},
+  sort_keys(op, *op.open(), {op.labels(keys), kKind, num_groups.expect_int()},
             {slot.data_ptr<int32_t>(), source.data_ptr<int32_t>(), offsets.data_ptr<int32_t>()});
   return plan;
 }
@@ -84,9 +83,9 @@ Tensor dispatch_shape(const Op& op, In x, In slot, In source, OptionalIn weights
 
 Tensor dispatch(const Op& op, In x, In slot, In source, OptionalIn weights, const SymInt& size) {
   const Tensor packed = dispatch_shape(op, x, slot, source, weights, size);
-  const Divisor choices(std::max<int64_t>(choices_of(slot), 1));
   op.open()->move_rows(
-      DispatchRoute{{}, op.rows(x), op.rows(packed), op.indices(slot), op.indices(source), choices},
+      DispatchRoute{
+          {}, op.rows(x), op.rows(packed), op.indices(slot), op.indices(source), token_of_key(slot)},
       {row_bytes(x), op.weights(weights), given(weights) ? dtype_of(x) : Dtype{}});
   return packed;
 }
@@ -152,7 +151,7 @@ Tensor choice_dots(In x, In rows, In slot, In source) {
                        op.rows(rows),
                        {},
                        op.indices(slot),
-                       Divisor(std::max<int64_t>(choices_of(slot), 1)),
+                       token_of_key(slot),
                        static_cast<char*>(dots.data_ptr())});
   return dots;
 }
@@ -174,7 +173,10 @@ std::vector<Tensor> split_rows_shape(In x, In slot, In source, In offsets, SymIn
 std::vector<Tensor> split_rows(In x, In slot, In source, In offsets, SymIntArrayRef sizes) {
   std::vector<Tensor> parts = split_rows_shape(x, slot, source, offsets, sizes);
   const Op op("split_rows", {"x", x});
-  move_parts(op, SplitRoute{{}, op.rows(x), op.indices(source), op.indices(offsets)}, parts);
+  const auto backend = op.open();
+  for (const Parts& table : tabulate(op, parts))
+    backend->move_rows(SplitRoute{{}, op.rows(x), op.indices(source), op.indices(offsets), table},
+                       {row_bytes(x)});
   return parts;
 }
 
@@ -182,6 +184,7 @@ Tensor join_rows_shape(at::TensorList parts, In slot, In source, In offsets) {
   const Op op("join_rows", {"slot", slot});
   check_groups(op, slot, source, offsets, "parts", parts.size());
   for (size_t g = 0; g < parts.size(); ++g) {
+    op.check_device({"parts", parts[g], int64_t(g)});
     op.check_dim({"parts", parts[g], int64_t(g)}, 1);
     op.check_same_rows({"parts", parts[g], int64_t(g)}, {"parts", parts[0], 0});
   }
@@ -191,14 +194,29 @@ Tensor join_rows_shape(at::TensorList parts, In slot, In source, In offsets) {
 Tensor join_rows(at::TensorList parts, In slot, In source, In offsets) {
   const Tensor out = join_rows_shape(parts, slot, source, offsets);
   const Op op("join_rows", {"slot", slot});
-  move_parts(op, JoinRoute{{}, op.rows(out), op.indices(slot), op.indices(offsets)}, parts);
+  const auto backend = op.open();
+  const std::vector<Parts> tables = tabulate(op, parts);
+  JoinRoute route{{}, op.rows(out), op.indices(slot), op.indices(offsets), tables[0].access, nullptr,
+                  0,  tables[0]};
+  // A token may be in any group, so one launch must see all the tables.
+  Tensor stored;
+  if (tables.size() > 1) {
+    stored = op.empty({int64_t(tables.size()) - 1, int64_t(sizeof(Parts))}, at::kByte);
+    auto* more = static_cast<Parts*>(stored.data_ptr());
+    route.more = more;
+    for (const Parts& table : c10::ArrayRef(tables).slice(1)) {
+      backend->for_each(StoreParts{table, more + route.more_count++}, StoreParts::kSteps);
+      route.parts_access = route.parts_access | table.access;
+    }
+  }
+  backend->move_rows(route, {row_bytes(out)});
   return out;
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
-  define<route_plan_shape, route_plan>(
+  define<route_plan_shape, route_plan<KeyKind::kGroup>>(
       library, "route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)");
   define<plain_dispatch<dispatch_shape>, plain_dispatch<dispatch>>(
       library, "dispatch(Tensor x, Tensor slot, Tensor source) -> Tensor");
@@ -211,6 +229,9 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define<join_rows_shape, join_rows>(
       library, "join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> Tensor");
 
+  // For expert parallelism, which names the experts of other ranks by keys past the last local one.
+  define<route_plan_shape, route_plan<KeyKind::kLocal>>(
+      library, "_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)");
   define<scaled_dispatch<dispatch_shape>, scaled_dispatch<dispatch>>(
       library,
       "_scaled_dispatch(Tensor x, Tensor slot, Tensor source, Tensor? weights, SymInt size) -> Tensor");

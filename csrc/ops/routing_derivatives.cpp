@@ -108,6 +108,7 @@ Tensor join_rows(at::TensorList parts, In slot, In source, In offsets) {
 
 TORCH_LIBRARY_IMPL(mmops, Autograd, library) {
   library.impl("route_plan", torch::CppFunction::makeFallthrough());
+  library.impl("_local_plan", torch::CppFunction::makeFallthrough());
   library.impl("dispatch", dispatch);
   library.impl("combine", combine);
   library.impl("split_rows", split_rows);

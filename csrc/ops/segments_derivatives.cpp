@@ -34,8 +34,9 @@ Tensor gather_rows(In x, In index) {
   if (History history{"MmopsGatherRowsBackward", x})
     history.record(out, {{index}, {x.sym_size(0)}}, [](const Backward& b) -> Tensors {
       const auto [index] = b.tensors<1>();
-      const Tensor rows = index.dim() == 0 ? b.grad().unsqueeze(0) : b.grad().flatten(0, index.dim() - 1);
-      return {scatter_sum(rows, {}, index, b.size())};
+      std::vector<SymInt> shape = b.grad().sym_sizes().slice(index.dim()).vec();
+      shape.insert(shape.begin(), index.sym_numel());
+      return {scatter_sum(b.grad().reshape_symint(shape), {}, index, b.size())};
     });
   if (has_tangent(x)) set_tangent(out, ops::gather_rows(tangent(x), index));
   return out;
@@ -189,7 +190,8 @@ void grouped_scatter_add_in_place(In base, In x, In counts, In groups) {
   History history = History::in_place(kGroupedName, {base, x});
   below_autograd(ops::grouped_scatter_add_, base, x, counts, groups);
   if (history) history.record(base, {{counts, groups}, {x.sym_size(0)}}, grouped_adjoint);
-  if (has_tangent({base, x})) ops::grouped_scatter_add_(writable_tangent(base), tangent(x), counts, groups);
+  if (has_tangent({base, x}))
+    ops::grouped_scatter_add_(writable_tangent(base, x), tangent(x), counts, groups);
 }
 
 }  // namespace

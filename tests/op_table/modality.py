@@ -60,6 +60,11 @@ ENTRIES = [
         mm.masked_select_rows, lambda m: (m.rows(m.n, 2), m.mask(m.n, m.n, 2), max(m.n, 30)), select_reference
     ),
     Entry(
+        mm.masked_zero_rows,
+        lambda m: (m.rows(m.n, 2), m.mask(m.n, m.n, 2)),
+        lambda x, mask: x.index_put((mask,), x.new_zeros(())),
+    ),
+    Entry(
         mm.text_image_index,
         lambda m: (m.ints(-1, 3, m.n),),
         index_reference,
