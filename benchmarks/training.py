@@ -89,7 +89,6 @@ def run_model(name: str, config: Any) -> list[dict[str, Any]]:
             {"name": f"{name}, {batch['input_ids'].numel()} tokens"} | measure(model, optimizer, batch)
         )
         print(report.comparison(results[-1]), flush=True)
-    unpatch(model)  # a patched model refers to itself, and would wait for the garbage collector
     return results
 
 

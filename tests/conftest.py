@@ -1,3 +1,9 @@
+import os
+
+os.environ.setdefault(
+    "OMP_WAIT_POLICY", "PASSIVE"
+)  # parallel workers' idle threads would spin on one another's cores
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -6,6 +6,7 @@ import textwrap
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_mmops
 
@@ -78,3 +79,21 @@ def run_python(code, **env):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+class OpNames(TorchDispatchMode):
+    """Lists the ops that run."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.add(op.name())
+        return op(*args, **(kwargs or {}))
+
+
+def runs_our_experts(call):
+    with OpNames() as seen:
+        call()
+    return "mmops::_local_plan" in seen.names

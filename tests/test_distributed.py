@@ -11,20 +11,24 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
+from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import torch_mmops as mm
 import torch_mmops.distributed
+from torch_mmops.transformers import unpatch
 
 import tiny_models
+from helpers import runs_our_experts
 from op_table import ENTRIES
 from op_table.entry import Maker, data_of, gradients, is_data, with_grad
-from tiny_models import ERNIE
+from tiny_models import ERNIE, MOE, ORDERS, with_lora, wrapped
 
 pytestmark = pytest.mark.slow
 RANKS = 2
@@ -68,14 +72,18 @@ def train(name, wrapper, images_on_both):
                 keep_ranks_in_step(model, name, batch)
             for module in *model.get_decoder().layers, model:
                 fully_shard(module, mesh=mesh())
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-        losses.append([])
-        for _ in range(3):
-            optimizer.zero_grad()
-            loss = model(**batch, use_cache=False).loss
-            loss.backward()
-            optimizer.step()
-            losses[-1].append(loss.item())
+        losses.append(losses_of(model, batch))
+    return losses
+
+
+def losses_of(model, batch):
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05, foreach=False), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = model(**batch, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
     return losses
 
 
@@ -96,6 +104,69 @@ def test_a_patched_model_trains_to_the_same_losses(on_each_rank, name, wrapper, 
     for stock, patched in on_each_rank(train, name, wrapper, images_on_both):
         assert patched == pytest.approx(stock, rel=1e-4)
         assert stock[-1] != pytest.approx(stock[0], rel=1e-2)
+
+
+def shard_experts(model):
+    layers = model.get_decoder().layers
+    for name, module in [*model.named_modules()][::-1]:
+        if name.endswith(".experts") or module in layers or module is model:
+            fully_shard(module, mesh=mesh())
+
+
+def shard_lora(model):
+    model = with_lora(model)
+    model.enable_input_require_grads()
+    layers = list(model.get_decoder().layers)
+    apply_activation_checkpointing(model, check_fn=lambda module: module in layers)
+    shard_experts(model)
+    return model
+
+
+def parallelize(model, style):
+    """The stock plans leave out ERNIE's experts, split no expert, and break ERNIE's vision tower."""
+    by_expert = {
+        "gate": "ep_router",
+        "experts.gate_up_proj": "grouped_gemm",
+        "experts.down_proj": "grouped_gemm",
+    }
+    by_width = {"experts.gate_up_proj": "packed_colwise", "experts.down_proj": "rowwise"}
+    plan = (by_expert if style == "expert" else by_width) | {"experts": "moe_tp_experts"}
+    banks = ["mlp.text_moe", "mlp.vision_moe"] if model.config.model_type == ERNIE else ["mlp"]
+    model.tp_plan = {key: value for key, value in model.tp_plan.items() if "vision" not in key} | {
+        f"model.language_model.layers.*.{bank}.{key}": value for bank in banks for key, value in plan.items()
+    }
+    return apply_tensor_parallelism(model, mesh())
+
+
+WRAPPERS = {
+    "fsdp2-experts": shard_experts,
+    "fsdp2-lora-checkpointing": shard_lora,
+    "tensor-parallel": lambda model: parallelize(model, "tensor"),
+    "expert-parallel": lambda model: parallelize(model, "expert"),
+}
+
+
+def train_wrapped(name, wrapper):
+    batch, losses = tiny_models.batch(name, "cpu"), []
+    if wrapper.startswith("fsdp2"):
+        batch["labels"] = batch["labels"].roll(dist.get_rank(), 0)
+    for order in "stock", *ORDERS:
+        model = wrapped(tiny_models.model(name, "cpu"), WRAPPERS[wrapper], order)
+        step = lambda model=model: model(**batch, use_cache=False).loss.backward()  # noqa: E731
+        losses.append(losses_of(model, batch))
+        assert runs_our_experts(step) == (order != "stock")
+        unpatch(model)
+        assert not runs_our_experts(step)
+        losses[-1] += losses_of(model, batch)[:1]
+    return losses
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", MOE)
+def test_sharded_experts_train_to_the_same_losses(on_each_rank, name, wrapper):
+    for stock, *patched in on_each_rank(train_wrapped, name, wrapper):
+        assert patched == [pytest.approx(stock, rel=1e-4)] * len(ORDERS)
+        assert stock[-1] != pytest.approx(stock[0], rel=1e-3)
 
 
 def shard_rows(tensor):

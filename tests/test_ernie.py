@@ -135,4 +135,35 @@ def test_one_sync_for_all_layers(cuda):
 
 
 def test_a_block_alone():
-    assert patch(block_of(tiny_models.model(ERNIE, "cpu"))) == [""]
+    assert patch(block_of(tiny_models.model(ERNIE, "cpu"))) == [
+        "",
+        "text_moe",
+        "text_moe.experts",
+        "vision_moe",
+        "vision_moe.experts",
+    ]
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_every_module_is_called_as_in_stock(mix):
+    def calls(model):
+        seen = []
+        for name, module in block_of(model).named_modules():
+            module.register_forward_pre_hook(lambda *_, name=name: seen.append(name))
+        model(**with_mix(tiny_models.batch(ERNIE, "cpu"), mix))
+        return seen
+
+    stock, patched = map(calls, stock_and_patched(ERNIE, "cpu"))
+    assert patched == stock
+
+
+def test_experts_of_another_implementation_get_no_padding(device):
+    """Eager experts cannot take a key that names no expert."""
+    stock, patched = stock_and_patched(ERNIE, device)
+    patched.set_experts_implementation("eager")
+    x, types = (
+        torch.randn(2, 22, 64, device=device),
+        tiny_models.batch(ERNIE, device)["moe_mm_token_type_ids"],
+    )
+    compiled = torch.compile(block_of(patched), backend="eager")
+    torch.testing.assert_close(compiled(x, types), block_of(stock)(x, types))

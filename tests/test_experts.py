@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.integrations.moe import use_experts_implementation
 
 import torch_mmops.transformers  # noqa: F401  (registers it)
@@ -77,6 +78,15 @@ def test_a_norm_after_the_experts(device, deterministic):
     torch.testing.assert_close(
         step(experts, "mmops", *inputs), step(experts, "batched_mm", *inputs), rtol=1e-3, atol=1e-3
     )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_selective_checkpointing_that_saves_the_products(kind, device):
+    experts, inputs = bank(device, **KINDS[kind]), sample(device, 11, EXPERTS)
+    expected, plain = step(experts, "batched_mm", *inputs), experts.forward
+    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten._grouped_mm.default])  # noqa: E731
+    experts.forward = lambda *args: checkpoint(plain, *args, use_reentrant=False, context_fn=contexts)
+    torch.testing.assert_close(step(experts, "mmops", *inputs), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_no_token_for_this_rank(device):

@@ -1,45 +1,35 @@
 """Each supported model, patched, against stock."""
 
 import copy
+import gc
+import gzip
+import inspect
 import pickle
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_mmops
 from torch_mmops.transformers import patch, unpatch
 
 import tiny_models
-from helpers import no_sync, run_python
-from tiny_models import ERNIE, GRIDDED, IMAGE, NAMES, stock_and_patched, with_gradients
+from helpers import OpNames, no_sync, run_python
+from tiny_models import (
+    ERNIE,
+    GRIDDED,
+    IMAGE,
+    NAMES,
+    assert_same_step,
+    generate,
+    stock_and_patched,
+    train_step,
+    with_gradients,
+)
 
 each_model = pytest.mark.parametrize("name", NAMES)
 LENIENT = "idefics3", "smolvlm"  # they allow features to be left over
-
-
-class OpNames(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = set()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.add(op.name())
-        return op(*args, **(kwargs or {}))
-
-
-def train_step(model, batch):
-    out = model(**batch, use_cache=False)
-    return with_gradients(model, out.logits, out.loss)
-
-
-def assert_same_step(stock, patched, batch):
-    torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=2e-5)
-
-
-def generate(model, batch):
-    prompt = {key: tensor for key, tensor in batch.items() if key != "labels"}
-    return model.eval().generate(**prompt, max_new_tokens=4, do_sample=False)
 
 
 def miscounted(batch, surplus):
@@ -50,7 +40,7 @@ def miscounted(batch, surplus):
 
 
 def state_of(model):
-    return [(sorted(vars(m)), len(m._forward_pre_hooks), len(m._forward_hooks)) for m in model.modules()]
+    return [(type(m), sorted(vars(m))) for m in model.modules()]
 
 
 @each_model
@@ -104,7 +94,6 @@ def test_autocast_and_checkpointing(name, device):
     assert (patched - stock).norm() < 0.03 * stock.norm()
 
 
-@pytest.mark.filterwarnings("ignore:module forward hook")
 @pytest.mark.parametrize("surplus", [True, False], ids=["more-tokens", "fewer-tokens"])
 @each_model
 def test_a_count_mismatch_fails_its_own_request_only(name, surplus, device):
@@ -190,7 +179,7 @@ def test_patch_is_local_copyable_and_reversible(name):
 
     for duplicate in copy.deepcopy(model), pickle.loads(pickle.dumps(model)):
         assert patch(duplicate) == []
-        assert duplicate.model.get_placeholder_mask.args == (duplicate.model,)
+        assert list(map(type, duplicate.modules())) == list(map(type, model.modules()))
         assert torch.equal(generate(duplicate, batch), generate(model, batch))
         unpatch(duplicate)
         assert state_of(duplicate) == pristine != state_of(model)
@@ -204,7 +193,7 @@ def test_patch_is_local_copyable_and_reversible(name):
         ("forward", lambda self, x: x, "its forward does not use _deepstack_process"),
     ],
 )
-def test_a_missing_seam_changes_nothing(method, stand_in, reason, monkeypatch):
+def test_a_missing_patch_point_changes_nothing(method, stand_in, reason, monkeypatch):
     model = tiny_models.model("qwen3_vl", "cpu")
     before, cls = state_of(model), type(model.model.language_model)
     monkeypatch.setattr(cls, method, stand_in) if stand_in else monkeypatch.delattr(cls, method)
@@ -227,4 +216,46 @@ def test_nothing_to_patch():
 
 @pytest.mark.slow
 def test_the_package_does_not_import_transformers():
-    assert run_python("import sys, torch_mmops; print('transformers' in sys.modules)") == "False\n"
+    code = "import sys, torch_mmops; print('transformers' in sys.modules, torch_mmops.transformers.patch.__name__)"
+    assert run_python(code) == "False patch\n"
+
+
+@each_model
+def test_a_model_is_freed_without_the_collector(name):
+    model = stock_and_patched(name, "cpu")[1]
+    generate(model, tiny_models.batch(name, "cpu"))
+    gc.disable()
+    try:
+        parameters = [weakref.ref(parameter) for parameter in model.parameters()]
+        del model
+        assert not any(parameter() is not None for parameter in parameters)
+    finally:
+        gc.enable()
+
+
+@each_model
+def test_names_and_signatures_are_stock(name, tmp_path):
+    def looks(model):
+        methods = [model.generate, *(module.forward for module in model.modules())]
+        return [str(type(module)) for module in model.modules()], list(map(inspect.signature, methods))
+
+    stock, patched = stock_and_patched(name, "cpu")
+    assert looks(patched) == looks(stock)
+    patched.save_pretrained(tmp_path)
+    assert patched.config.architectures == [type(stock).__name__]
+    assert state_of(type(patched).from_pretrained(tmp_path))[0][0] is type(stock)
+
+
+@pytest.mark.parametrize("name", [ERNIE, "qwen3_vl_moe", "smolvlm"])
+def test_a_model_pickled_in_format_1(name):
+    """It was pickled on the meta device, which keeps the file small."""
+    stock, fresh = stock_and_patched(name, "cpu")
+    model = pickle.loads(gzip.decompress((Path(__file__).parent / f"format1/{name}.pickle.gz").read_bytes()))
+    model.to_empty(device="cpu").tie_weights()
+    for ours, theirs in zip(
+        [*model.parameters(), *model.buffers()], [*stock.parameters(), *stock.buffers()], strict=True
+    ):
+        ours.detach().copy_(theirs)
+    assert state_of(model) == state_of(fresh)
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert_same_step(stock, model, tiny_models.batch(name, "cpu"))

@@ -65,6 +65,8 @@ TILED = {
     "gemma3": on_tiles("gemma3_text", mm_tokens_per_image=4),
 }
 NAMES = [*GRIDDED, *TILED]
+MOE = [ERNIE, "qwen3_vl_moe"]
+ORDERS = ["patch-first", "patch-last"]
 
 
 def model(name, device, dtype=torch.float32, text=None, **options):
@@ -128,3 +130,37 @@ def batch(name, device, dtype=torch.float32, *, images=True, video=True):
 def with_gradients(module, out, loss):
     parameters = [p for p in module.parameters() if p.requires_grad]
     return out, *torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
+
+
+def train_step(model, batch):
+    out = model(**batch, use_cache=False)
+    return with_gradients(model, out.logits, out.loss)
+
+
+def assert_same_step(stock, patched, batch):
+    torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=2e-5)
+
+
+def generate(model, batch):
+    prompt = {key: tensor for key, tensor in batch.items() if key != "labels"}
+    return model.eval().generate(**prompt, max_new_tokens=4, do_sample=False)
+
+
+def with_lora(model, **options):
+    """On the experts, with updates that are not zero."""
+    import peft  # slow to import
+
+    torch.manual_seed(1)
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    config = {"r": 2, "target_modules": [], "target_parameters": targets, "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(**config | options))
+
+
+def wrapped(model, wrap, order):
+    """`wrap(model)`: stock, or with the patch applied before or after."""
+    if order == "patch-first":
+        patch(model)
+    model = wrap(model) or model
+    if order == "patch-last":
+        patch(model)
+    return model

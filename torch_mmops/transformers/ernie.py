@@ -3,6 +3,8 @@
 Eagerly, the tokens are split by side and each bank sees only its own, at the price of reading two sizes from
 the device. Compiled or captured, no shape may depend on the mix: both banks see every token, and take those
 of the other side for padding.
+
+Banks, routers and experts are all called as modules. Offloading, sharding and adapters hang on those calls.
 """
 
 from typing import Any, NamedTuple
@@ -11,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.experts import run_experts
-from torch_mmops.transformers.patching import Patch
+from torch_mmops.transformers import experts
+from torch_mmops.transformers.patching import Method, Patch, patches_of
 
 _TYPES, _TYPES_POSITION = "moe_mm_token_type_ids", 3  # in the text model's forward
 _SIDES = "_mmops_sides"
@@ -35,43 +37,58 @@ def _read_sides(types: Tensor) -> Sides:
     return Sides(plan, [text, total - text])
 
 
-def _share_sides(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
-    """Reads the sides once for all layers. They ride on a copy of the types, so no module holds state."""
-    is_positional = len(args) > _TYPES_POSITION
-    types = args[_TYPES_POSITION] if is_positional else kwargs.get(_TYPES)
+def _with_sides(types: Tensor | None) -> Tensor | None:
     if types is None or _needs_static_shapes(types):
-        return None
+        return types
     types = types != 0
     setattr(types, _SIDES, _read_sides(types))
-    if is_positional:
-        return (*args[:_TYPES_POSITION], types, *args[_TYPES_POSITION + 1 :]), kwargs
-    return args, kwargs | {_TYPES: types}
+    return types
 
 
-def _run_bank(
-    bank: Any, x: Tensor, base: Tensor | None = None, skipped: Tensor | None = None
+def _text_forward(stock: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Reads the sides once for all layers. They ride on a copy of the types, so no module holds state."""
+    if len(args) > _TYPES_POSITION:
+        args = *args[:_TYPES_POSITION], _with_sides(args[_TYPES_POSITION]), *args[_TYPES_POSITION + 1 :]
+    elif _TYPES in kwargs:
+        kwargs[_TYPES] = _with_sides(kwargs[_TYPES])
+    return stock(model, *args, **kwargs)
+
+
+def _bank_forward(
+    stock: Method, bank: Any, /, hidden_states: Tensor, *, skipped: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    logits, weights, keys = bank.gate(x)
-    if skipped is not None:
-        keys = keys.masked_fill(skipped, -1)
-    return run_experts(bank.experts, x, keys, weights, base), logits
+    if skipped is None:
+        return stock(bank, hidden_states)
+    logits, weights, keys = bank.gate(hidden_states)
+    return bank.experts(hidden_states, keys.masked_fill(skipped, -1), weights).flatten(), logits.flatten()
 
 
-def _run_padded(block: Any, x: Tensor, base: Tensor | None, types: Tensor) -> tuple[Tensor, Tensor]:
+def _run_bank(bank: Any, x: Tensor, **options: Tensor) -> tuple[Tensor, Tensor]:
+    out, logits = bank(x, **options)
+    return out.view_as(x), logits.view(-1, bank.num_experts)
+
+
+def _run_skipping(bank: Any, x: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
+    if BANK in patches_of(bank) and experts.takes_padding(bank.experts):
+        return _run_bank(bank, x, skipped=skipped)
+    out, logits = _run_bank(bank, x)
+    return mm.masked_zero_rows(out, skipped.flatten()), logits
+
+
+def _run_padded(block: Any, x: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
     is_vision = types.reshape(-1, 1) != 0
-    out, text_logits = _run_bank(block.text_moe, x, base, skipped=is_vision)
-    out, vision_logits = _run_bank(block.vision_moe, x, out, skipped=~is_vision)
-    return out, torch.where(is_vision, vision_logits, text_logits)
+    text, text_logits = _run_skipping(block.text_moe, x, is_vision)
+    vision, vision_logits = _run_skipping(block.vision_moe, x, ~is_vision)
+    return text + vision, torch.where(is_vision, vision_logits, text_logits)
 
 
-def _run_split(block: Any, x: Tensor, base: Tensor | None, sides: Sides) -> tuple[Tensor, Tensor]:
-    # Stock gives idle text experts a gradient of zero, and DDP and FSDP wait for it.
-    if sides.sizes[1] == 0 or (sides.sizes[0] == 0 and not torch.is_grad_enabled()):
-        return _run_bank(block.vision_moe if sides.sizes[1] else block.text_moe, x, base)
+def _run_split(block: Any, x: Tensor, sides: Sides) -> tuple[Tensor, Tensor]:
+    # As in stock, the text bank is called even if it is idle: sharding waits for the call and its gradient.
+    if sides.sizes[1] == 0:
+        return _run_bank(block.text_moe, x)
     text, vision = mm.split_rows(x, sides.plan, sides.sizes)
     outs, logits = zip(_run_bank(block.text_moe, text), _run_bank(block.vision_moe, vision), strict=True)
-    out = mm.join_rows(list(outs), sides.plan)
-    return out if base is None else out + base, mm.join_rows(list(logits), sides.plan)
+    return mm.join_rows(list(outs), sides.plan), mm.join_rows(list(logits), sides.plan)
 
 
 def _block_forward(
@@ -85,15 +102,17 @@ def _block_forward(
     sides = None
     if types is not None and not _needs_static_shapes(types):
         sides = getattr(types, _SIDES, None) or _read_sides(types)
-    base = None if block.shared_experts is None else block.shared_experts(hidden_states).flatten(0, 1)
+    shared = None if block.shared_experts is None else block.shared_experts(hidden_states)
     if types is None:
-        out, logits = _run_bank(block.text_moe, x, base)
+        out, logits = _run_bank(block.text_moe, x)
     elif sides is None:
-        out, logits = _run_padded(block, x, base, types)
+        out, logits = _run_padded(block, x, types)
     else:
-        out, logits = _run_split(block, x, base, sides)
-    return out.view_as(hidden_states), logits
+        out, logits = _run_split(block, x, sides)
+    out = out.view_as(hidden_states)
+    return out if shared is None else out + shared, logits
 
 
-BLOCK = Patch({"forward": _block_forward})
-TEXT_MODEL = Patch(before_forward=_share_sides, forward_uses=(_TYPES,))
+BANK = Patch("ERNIE bank", wraps={"forward": _bank_forward}, forward_uses=("gate", "experts"))
+BLOCK = Patch("ERNIE block", {"forward": _block_forward})
+TEXT_MODEL = Patch("ERNIE text model", wraps={"forward": _text_forward}, forward_uses=(_TYPES,))

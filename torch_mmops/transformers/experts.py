@@ -1,14 +1,21 @@
 """A bank of experts, run as plan, dispatch, grouped products and combine."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _grouped_mm
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Patch
+from torch_mmops.transformers.patching import Method, Patch
+
+NAME = "mmops"
+# On patched experts: the config's implementation, for which ours stands in. The config is left alone, since
+# other models may share it. A later choice makes this False.
+_REPLACED = "_mmops_replaced_implementation"
 
 
 def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -22,54 +29,120 @@ def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, owners: Tensor) -> Tensor:
     weights = getattr(experts, name)
     out = _multiply(rows, weights if experts.is_transposed else weights.mT, ends)
-    return out.add_(mm.gather_rows(getattr(experts, f"{name}_bias"), owners)) if experts.has_bias else out
+    if not experts.has_bias:
+        return out
+    # Not in place: selective checkpointing may have saved the product.
+    return out + mm.gather_rows(getattr(experts, f"{name}_bias"), owners).to(out.dtype)
+
+
+def _may_learn_its_gate(experts: nn.Module) -> bool:
+    is_replica = getattr(experts, "_is_replica", False)  # DataParallel's list no parameters
+    return is_replica or any("_proj" not in name for name, _ in experts.named_parameters())
 
 
 def _by_row(experts: Any, function: Callable[[Tensor], Tensor], rows: Tensor, plan: mm.RoutePlan) -> Tensor:
-    if all(name.endswith(("_proj", "_proj_bias")) for name, _ in experts.named_parameters()):
+    if not _may_learn_its_gate(experts):
         return function(rows)
     # The gradient of a learned function sums over all rows, so it must meet no garbage from either side.
-    zero_rows, is_unused = torch.ops.mmops._masked_zero_rows, plan.source < 0
-    return zero_rows(function(zero_rows(rows, is_unused)), is_unused)
+    is_unused = plan.source < 0
+    return mm.masked_zero_rows(function(mm.masked_zero_rows(rows, is_unused)), is_unused)
 
 
-def run_experts(experts: Any, x: Tensor, keys: Tensor, weights: Tensor, base: Tensor | None = None) -> Tensor:
-    """Returns `base` plus each token's weighted sum of the experts that its keys name.
-
-    Args:
-        experts: a module that transformers' `use_experts_implementation` has decorated.
-        x: `[T, H]`.
-        keys: `[T, K]`; a negative key names no expert.
-        weights: `[T, K]`.
-        base: `[T, H]`, or None for zero.
-    """
-    plan = mm.route_plan(keys, experts.num_experts)
+def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    """Each token's weighted sum of its experts. An index that is negative or past the last names none."""
+    plan = mm.RoutePlan(*torch.ops.mmops._local_plan(top_k_index, experts.num_experts))
     ends = plan.offsets[1:]
     owners: Any = None  # each packed row's expert; -1 keeps the unused ones out of the biases' gradients
-    has_norm = getattr(experts, "has_post_expert_norm", False)  # transformers 5.17 has no such option
+    has_norm = vars(experts).get("has_post_expert_norm", False)  # transformers 5.17 has no such option
     if experts.has_bias or has_norm:
-        owners = torch.ops.mmops._segment_ids(plan.offsets, keys.numel())
-    rows = _project(
-        experts, "gate_up_proj" if experts.has_gate else "up_proj", mm.dispatch(x, plan), ends, owners
-    )
+        owners = torch.ops.mmops._segment_ids(plan.offsets, top_k_index.numel())
+    rows = mm.dispatch(hidden_states, plan)
+    rows = _project(experts, "gate_up_proj" if experts.has_gate else "up_proj", rows, ends, owners)
     rows = _by_row(experts, experts._apply_gate if experts.has_gate else experts.act_fn, rows, plan)
     rows = _project(experts, "down_proj", rows, ends, owners)
     if has_norm:
         ids = owners.clamp(min=0).long()
         rows = _by_row(experts, lambda out: experts._apply_post_expert_norm(out, ids), rows, plan)
-
     # Under autocast the dtypes may differ.
-    weights = weights if weights.dtype == rows.dtype else weights.float()
-    if base is None or base.dtype == rows.dtype == x.dtype:
-        return mm.combine(rows, plan, weights, base).to(x.dtype)
-    return mm.combine(rows, plan, weights).to(x.dtype) + base
+    weights = top_k_weights if top_k_weights.dtype == rows.dtype else top_k_weights.float()
+    return mm.combine(rows, plan, weights).to(hidden_states.dtype)
 
 
-def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    # Expert parallelism names the experts of other ranks by ids past the last local one.
-    keys = top_k_index.masked_fill(top_k_index >= experts.num_experts, -1)
-    return run_experts(experts, hidden_states, keys, top_k_weights)
+def _forward_fp8(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if not torch.compiler.is_compiling():
+        warnings.warn(f'"{NAME}" does not run quantized experts, so they use "grouped_mm"', stacklevel=1)
+    return ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](experts, *args, **kwargs)
 
 
-ALL_EXPERTS_FUNCTIONS.register("mmops", _forward)
-EXPERTS = Patch({"forward": _forward})
+def _is_quantized(experts: nn.Module) -> bool:
+    """By its dtypes, or because a library has put a tensor subclass of its own in place of a weight."""
+    return any(
+        weight.element_size() < 2
+        or (type(weight) not in (Tensor, nn.Parameter) and not type(weight).__module__.startswith("torch."))
+        for weight in experts._parameters.values()
+        if isinstance(weight, nn.Parameter)
+    )
+
+
+def reason_to_leave(module: nn.Module, is_known: bool) -> str | None:
+    """Why `module` is left as it is, if it is a bank of experts."""
+    if getattr(module._parameters.get("down_proj"), "ndim", 0) != 3:
+        return None
+    if _is_quantized(module):
+        return "its weights are quantized"
+    return None if is_known else f"it is a {type(module).__name__} of {type(module).__module__}"
+
+
+def _stands_in(experts: Any) -> bool:
+    is_unchanged = vars(experts).get(_REPLACED, False) == experts.config._experts_implementation
+    return is_unchanged and not _is_quantized(experts)
+
+
+def takes_padding(module: nn.Module) -> bool:
+    """Whether `module`, a bank of experts or an adapter round one, surely runs our code."""
+    return any(_REPLACED in vars(m) and "forward" not in vars(m) and _stands_in(m) for m in module.modules())
+
+
+def _choose(stock: Method, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
+    return (_forward if _stands_in(experts) else stock)(experts, *args, **kwargs)
+
+
+def _standing_in(model: Any) -> dict[str, list[nn.Module]]:
+    """The experts on which ours stands in, by the key of their config in `get_experts_implementation`."""
+    configs = {"": model.config} | {key: getattr(model.config, key) for key in model.config.sub_configs}
+    banks = [m for m in model.modules() if _REPLACED in vars(m) and _stands_in(m)]
+    found = {key: [bank for bank in banks if bank.config is config] for key, config in configs.items()}
+    return {key: banks for key, banks in found.items() if banks}
+
+
+def _get_implementation(stock: Method, model: nn.Module) -> dict[str, str | None]:
+    return stock(model) | dict.fromkeys(_standing_in(model), NAME)
+
+
+def _set_implementation(
+    stock: Method, model: nn.Module, experts_implementation: str | dict[str, str]
+) -> None:
+    standing, asked = _standing_in(model), experts_implementation
+    if isinstance(asked, dict):  # `generate` passes back what it got, which is no new choice
+        asked = {key: name for key, name in asked.items() if not (name == NAME and key in standing)}
+    stock(model, asked)
+    for key, banks in standing.items():
+        for bank in banks if isinstance(asked, str) or key in asked else ():
+            vars(bank)[_REPLACED] = False
+
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
+ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward_fp8)
+
+EXPERTS = Patch(
+    "experts",
+    wraps={"forward": _choose},
+    attributes={_REPLACED: lambda experts: experts.config._experts_implementation},
+)
+CHOICE = Patch(
+    "choice of experts",
+    wraps={
+        "get_experts_implementation": _get_implementation,
+        "set_experts_implementation": _set_implementation,
+    },
+)

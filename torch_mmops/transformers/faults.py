@@ -1,13 +1,12 @@
 """Bringing a fault on the GPU to the request that caused it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Patch
+from torch_mmops.transformers.patching import Method, Patch
 
 
 def explained(fault: IndexError) -> IndexError:
@@ -17,7 +16,7 @@ def explained(fault: IndexError) -> IndexError:
 def _settle(model: nn.Module) -> IndexError | None:
     """Waits for the model's devices and takes their faults, so that none is left for the next request."""
     first = None
-    for device in {parameter.device for parameter in model.parameters()}:
+    for device in {_device_of(parameter) for parameter in model.parameters()} or {None}:
         try:
             mm.check_errors(device)
         except IndexError as fault:
@@ -25,27 +24,38 @@ def _settle(model: nn.Module) -> IndexError | None:
     return first
 
 
-def poll(model: Any, _: Any, output: Any) -> None:
+def _device_of(weight: torch.Tensor) -> torch.device | None:
+    """None, the current device, for a weight that is offloaded."""
+    return None if weight.is_meta else weight.device
+
+
+def _forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Raises a fault that has already been recorded. Only a forward that fails waits for the device."""
     if torch.compiler.is_compiling():
-        return
-    if output is None:
+        return stock(model, *args, **kwargs)
+    try:
+        output = stock(model, *args, **kwargs)
+    except Exception as error:
         if fault := _settle(model):
-            raise fault  # PyTorch shows it as a warning, beside the error that is under way
-    elif (device := model.get_input_embeddings().weight.device).type == "cuda":
+            raise fault from error
+        raise
+    device = _device_of(model.get_input_embeddings().weight) or output[0].device
+    if device.type == "cuda":
         try:
             torch.ops.mmops._raise_fault(device.index)
         except IndexError as fault:
             _settle(model)  # kernels that are still queued may meet the same mismatch
             raise explained(fault) from None
+    return output
 
 
-def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _generate(stock: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     try:
-        return generate(*args, **kwargs)
+        return stock(model, *args, **kwargs)
     finally:
         if fault := _settle(model):
             raise fault
 
 
-GENERATE = Patch(wraps={"generate": _generate})
+POLL = Patch("poll for faults", wraps={"forward": _forward})
+GENERATE = Patch("wait for faults", wraps={"generate": _generate})

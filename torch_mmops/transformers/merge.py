@@ -1,11 +1,10 @@
 """Putting image and video features into the text embeddings, with no host sync.
 
 Most models ask `get_placeholder_mask` for a mask, which counts it on the host, and then call `masked_scatter`
-in the middle of `forward`. So the mask is the seam: ours is not counted, and takes over that one call.
+in the middle of `forward`. So the mask is the patch point: ours is not counted, and takes over that one call.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -115,12 +114,11 @@ def _add_deepstack(
     return mm.masked_scatter_rows(hidden_states, mask, features, accumulate=True)
 
 
-def _through(method: str, function: Callable[..., Any], *calls: str) -> Patch:
-    return Patch({method: function}, after_forward=faults.poll, forward_uses=(method, *calls))
-
-
-IMAGES = _through("get_placeholder_mask", _image_mask, "masked_scatter")
-IMAGES_AND_VIDEOS = _through("get_placeholder_mask", _image_and_video_masks, "masked_scatter")
-IDEFICS3 = _through("inputs_merger", _merge_idefics3)
-SMOLVLM = replace(_through("inputs_merger", _merge_smolvlm), otherwise=IMAGES)
-DEEPSTACK = Patch({"_deepstack_process": _add_deepstack}, forward_uses=("_deepstack_process",))
+_BY_MASK, _BY_MERGER = ("get_placeholder_mask", "masked_scatter"), ("inputs_merger",)
+IMAGES = Patch("merge images", {"get_placeholder_mask": _image_mask}, forward_uses=_BY_MASK)
+IMAGES_AND_VIDEOS = Patch(
+    "merge images and videos", {"get_placeholder_mask": _image_and_video_masks}, forward_uses=_BY_MASK
+)
+IDEFICS3 = Patch("merge Idefics3", {"inputs_merger": _merge_idefics3}, forward_uses=_BY_MERGER)
+SMOLVLM = Patch("merge SmolVLM", {"inputs_merger": _merge_smolvlm}, forward_uses=_BY_MERGER, otherwise=IMAGES)
+DEEPSTACK = Patch("deepstack", {"_deepstack_process": _add_deepstack}, forward_uses=("_deepstack_process",))

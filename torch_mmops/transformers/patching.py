@@ -1,34 +1,45 @@
-"""Changing one module instance, in a way that can be copied, pickled and undone."""
+"""Changing one module instance, in a way that can be copied, pickled, wrapped and undone.
 
+Other tools wrap a module by assigning `module.forward`. We change the instance's class to a subclass instead,
+as `parametrize` and FSDP2 do. So their wrappers stay on top whichever came first, a method binds to whichever
+copy of the module is called, and the module holds no reference to itself.
+"""
+
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Any, SupportsIndex
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-_RECORD = "_mmops_edits"
+from torch_mmops.transformers import wrappers
+
+Method = Callable[..., Any]
+_BY_NAME: dict[str, "Patch"] = {}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Patch:
-    """How to change an instance of one of transformers' classes. Every function takes the module first."""
+    """How to change an instance of one of transformers' classes."""
 
-    replaces: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    name: str
+    """Pickles hold this, so it must keep its meaning."""
+    replaces: Mapping[str, Method] = field(default_factory=dict)
     """Methods, by name. Each has the parameters of the one that it stands in for."""
-    wraps: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
-    """Likewise, but their second argument is the method as it was."""
-    before_forward: Callable[..., Any] | None = None
-    after_forward: Callable[..., Any] | None = None
-    """Also called when `forward` raises, with None for its output."""
+    wraps: Mapping[str, Method] = field(default_factory=dict)
+    """Likewise, but before the module they take the method as it was, unbound."""
+    attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """What to note on the module, each as a function of it."""
     forward_uses: tuple[str, ...] = ()
     """Names that the class's own `forward` must use, or the patch would be passed by."""
     otherwise: "Patch | None" = None
     """For releases of transformers in which this one does not fit."""
 
-    def missing_seam(self, stock: type[nn.Module], actual: type[nn.Module]) -> str | None:
+    def __post_init__(self) -> None:
+        _BY_NAME[self.name] = self
+
+    def mismatch(self, stock: type[nn.Module], actual: type[nn.Module]) -> str | None:
         """Why this does not fit `actual`, which is `stock` or a subclass of it."""
         for method in *self.replaces, *self.wraps:
             if not hasattr(stock, method):
@@ -43,50 +54,98 @@ class Patch:
         return f"its forward does not use {unused[0]}" if unused else None
 
 
-def _parameters(method: Callable[..., Any]) -> str:
+def _parameters(method: Method) -> str:
     return ", ".join(list(inspect.signature(method).parameters)[1:])
 
 
-def _call_method(module: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(type(module), method)(module, *args, **kwargs)
+def patches_of(module: nn.Module) -> tuple[Patch, ...]:
+    return getattr(type(module), "_mmops_patches", ())
 
 
-class Edits:
-    """What has been changed on one module. It lives on that module, and so follows it into a copy."""
+def own_class(module: nn.Module) -> Any:
+    """The class that `module` was made with, beneath ours and those that torch has put over it."""
+    cls: Any = type(module)
+    if patches_of(module):
+        return cls._mmops_own_class
+    while cls.__module__.startswith("torch.") and cls.__name__.endswith(cls.__bases__[-1].__name__):
+        if cls.__bases__[-1] is nn.Module:
+            break
+        cls = cls.__bases__[-1]
+    return cls
 
-    def __init__(self, module: nn.Module, patch: Patch) -> None:
-        self.module = module
-        self._replaced: dict[str, Any] = {}  # the instance's own earlier value, or None
-        self._hooks: list[RemovableHandle] = []
-        vars(module)[_RECORD] = self
-        for method, function in patch.replaces.items():
-            self._set(method, partial(function, module))
-        for method, function in patch.wraps.items():
-            # A bound method would be pickled by its name, and come back as the wrapper.
-            inner = vars(module).get(method) or partial(_call_method, module, method)
-            self._set(method, partial(function, module, inner))
-        if patch.before_forward:
-            self._hooks.append(module.register_forward_pre_hook(patch.before_forward, with_kwargs=True))
-        if patch.after_forward:
-            self._hooks.append(module.register_forward_hook(patch.after_forward, always_call=True))
 
-    @staticmethod
-    def of(module: nn.Module) -> "Edits | None":
-        return vars(module).get(_RECORD)
+def set_patches(module: nn.Module, patches: tuple[Patch, ...]) -> None:
+    """Makes `patches` the ones that `module` has. With none, it is as it was made."""
+    before, own, old_patches = type(module), own_class(module), patches_of(module)
+    for patch in set(old_patches) - set(patches):
+        for name in patch.attributes:
+            del vars(module)[name]
+    for patch in set(patches) - set(old_patches):
+        vars(module).update({name: make(module) for name, make in patch.attributes.items()})
+    module.__class__ = _rebased(before, _subclass(own, old_patches), _subclass(own, patches))
+    wrappers.rebind(module, before)
 
-    def _set(self, method: str, function: Callable[..., Any]) -> None:
-        attributes = vars(self.module)
-        if method == "forward" and "_old_forward" in attributes:
-            method = "_old_forward"  # accelerate's wrapper moves tensors between devices, and must stay
-        self._replaced[method] = attributes.get(method)
-        attributes[method] = function
 
-    def undo(self) -> None:
-        attributes = vars(self.module)
-        for method, earlier in self._replaced.items():
-            del attributes[method]
-            if earlier is not None:
-                attributes[method] = earlier
-        for hook in self._hooks:
-            hook.remove()
-        del attributes[_RECORD]
+def _rebased(cls: type, old: type, new: type) -> Any:
+    """`cls` with `new` in place of its ancestor `old`.
+
+    The classes that FSDP2 and `parametrize` make must stay on top, where they expect to find themselves.
+    """
+    if cls is old:
+        return new
+    if not issubclass(cls, old):
+        return cls
+    return type(cls.__name__, tuple(_rebased(base, old, new) for base in cls.__bases__), dict(vars(cls)))
+
+
+@functools.cache  # with a class for each instance, torch.compile would compile each layer again
+def _subclass(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
+    if not patches:
+        return own
+
+    @functools.wraps(own.__init__)
+    def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        self.__class__ = own  # `type(module)(config)` makes a stock module
+        own.__init__(self, *args, **kwargs)
+
+    def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
+        reduced = own.__reduce_ex__(self, 2)
+        return (_new, (own, [patch.name for patch in patches]), *reduced[2:])
+
+    # Wrap policies, `_no_split_modules`, `save_pretrained` and output capturing go by the class's names.
+    namespace: dict[str, Any] = {
+        name: getattr(own, name) for name in ("__module__", "__qualname__", "__doc__")
+    }
+    namespace |= {
+        "__init__": construct,
+        "__reduce_ex__": reduce,
+        "_mmops_patches": patches,
+        "_mmops_own_class": own,
+    }
+    for patch in patches:
+        for name, function in patch.replaces.items():
+            namespace[name] = _disguised(function, getattr(own, name))
+        for name, function in patch.wraps.items():
+            inner = namespace.get(name) or _looked_up(own, name)
+            namespace[name] = _disguised(functools.partial(function, inner), getattr(own, name))
+    return type(own.__name__, (own,), namespace)
+
+
+def _looked_up(cls: type, name: str) -> Method:
+    """A method that sees what is assigned to its class later, as Liger-Kernel does."""
+    return lambda *args, **kwargs: getattr(cls, name)(*args, **kwargs)
+
+
+def _disguised(function: Method, stock: Method) -> Method:
+    """`function` with the name and signature of `stock`, which `generate` and `Trainer` inspect."""
+
+    @functools.wraps(stock)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return method
+
+
+def _new(own: Any, names: list[str]) -> nn.Module:
+    """Pickles name this: a subclass of ours cannot be found by the name that it shares."""
+    return object.__new__(_subclass(own, tuple(_BY_NAME[name] for name in names)))

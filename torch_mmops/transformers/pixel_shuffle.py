@@ -26,5 +26,5 @@ def _shuffle_grid(_: nn.Module, vision_features: Tensor, scale_factor: float = 0
     return _fold(vision_features, round(1 / scale_factor))
 
 
-SEQUENCE = Patch({"pixel_shuffle": _shuffle_sequence})
-GRID = Patch({"pixel_shuffle": _shuffle_grid})
+SEQUENCE = Patch("shuffle a sequence", {"pixel_shuffle": _shuffle_sequence})
+GRID = Patch("shuffle a grid", {"pixel_shuffle": _shuffle_grid})
