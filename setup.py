@@ -14,6 +14,7 @@ from torch.utils import cpp_extension
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 OLDEST_TOOLKIT = 12, 1  # the first in which a kernel's parameters may pass 4 KB
+PRECOMPILED = "ops/core/precompiled.h"
 SANITIZE = os.environ.get("MMOPS_SANITIZE") == "1"  # for tools/sanitize_cpu.sh
 
 if sys.platform != "linux":
@@ -59,7 +60,7 @@ def files(*patterns: str) -> list[str]:
 
 
 def extension() -> Extension:
-    sources = files("ops/*.cpp", "cpu/*.cpp", "common/*.cpp")
+    sources = files("cpu/**/*.cpp", "ops/**/*.cpp", "common/**/*.cpp")
     # Without -fopenmp, at::parallel_for runs on one thread. No -std: torch passes the one it was built with.
     cxx = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS"]
     link = ["-fopenmp", "-s"]
@@ -88,7 +89,7 @@ def extension() -> Extension:
         "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
     ]
     return cpp_extension.CUDAExtension(
-        sources=files("cuda/kernels/*.cu", "cuda/*.cpp") + sources,
+        sources=files("cuda/**/*.cu", "cuda/**/*.cpp") + sources,
         extra_compile_args={"cxx": [*cxx, "-DMMOPS_WITH_CUDA"], "nvcc": nvcc},
         **options,
     )
@@ -103,6 +104,19 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         self.force = True
         # Kept, so that a reinstall is incremental.
         self.build_temp = f"build/torch-{torch.__version__}{'-sanitized' if SANITIZE else ''}"
+
+    def build_extension(self, extension: Extension) -> None:
+        """Precompiles PyTorch's headers first. GCC looks for `NAME.gch` wherever it looks for `NAME`."""
+        folder = Path(self.build_temp, "precompiled").resolve()
+        self.compiler.src_extensions = [*self.compiler.src_extensions, ".h"]
+        options = {"include_dirs": extension.include_dirs, "extra_postargs": extension.extra_compile_args}
+        (compiled,) = self.compiler.compile([f"csrc/{PRECOMPILED}"], str(folder), **options)
+        link = folder / f"{PRECOMPILED}.gch"
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(compiled)
+        extension.include_dirs = [str(folder), *extension.include_dirs]
+        super().build_extension(extension)
 
     def run(self) -> None:
         super().run()

@@ -1,0 +1,84 @@
+// Registering kernels, and calling ops back through the dispatcher.
+#pragma once
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/CallOnce.h>
+#include <torch/library.h>
+
+#include "ops/core/op.h"
+
+namespace mmops {
+
+using In = const Tensor&;
+using OptionalIn = const OptionalTensor&;
+
+// An op as a function: `const Call<Tensor(const Tensor&)> name{"name"}`. Calls go through the dispatcher,
+// and so are differentiated and traced like any other.
+template <class Signature>
+class Call;
+
+template <class Result, class... Args>
+class Call<Result(Args...)> {
+ public:
+  constexpr explicit Call(const char* name) : name_(name) {}
+
+  const char* name() const { return name_; }
+
+  Result operator()(Args... args) const {
+    c10::call_once(found_, [&] {
+      const std::string qualified = std::string("mmops::") + name_;
+      handle_ =
+          c10::Dispatcher::singleton().findSchemaOrThrow(qualified.c_str(), "").typed<Result(Args...)>();
+    });
+    return handle_->call(std::forward<Args>(args)...);
+  }
+
+ private:
+  const char* name_;
+  mutable c10::once_flag found_;
+  mutable std::optional<c10::TypedOperatorHandle<Result(Args...)>> handle_;
+};
+
+// Declares a schema and returns its name. If it writes to arguments, lazy conjugates and negatives will reach
+// its kernel: see Note [Lazy conjugates and negatives].
+std::string declare(torch::Library& library, const char* schema);
+
+// Defines an op. Its shape function is the Meta kernel, and its one kernel serves every `Backend`. That
+// kernel also gets the calls that none serves, such as with None or a sparse tensor, so that its checks name
+// the cause.
+template <auto shape, auto kernel>
+void define(torch::Library& library, const char* schema) {
+  const std::string name = declare(library, schema);
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(*shape)));
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*kernel)));
+}
+
+// Bumps the versions of the arguments that an op writes. Without it their gradients would be silently wrong.
+template <auto& op, size_t... kWritten, class... Args>
+constexpr auto version_bumper(void (*)(Args...)) {
+  return +[](Args... args) {
+    {
+      const at::AutoDispatchBelowADInplaceOrView guard;
+      op(args...);
+    }
+    (std::get<kWritten>(std::tie(args...)).unsafeGetTensorImpl()->bump_version(), ...);
+  };
+}
+
+// Defines `op`, which writes to the arguments at `kWritten` and returns nothing.
+template <auto& op, auto shape, auto kernel, size_t... kWritten>
+void define_in_place(torch::Library& library, const char* schema) {
+  define<shape, kernel>(library, schema);
+  library.impl(op.name(),
+               torch::dispatch(c10::DispatchKey::ADInplaceOrView, version_bumper<op, kWritten...>(kernel)));
+}
+
+// Defines an op by the ops that it calls, which autograd and tracing see in its place.
+template <auto body>
+void define_composite(torch::Library& library, const char* schema) {
+  library.impl(declare(library, schema).c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(*body)));
+}
+
+}  // namespace mmops

@@ -1,0 +1,212 @@
+#include "ops/core/precompiled.h"
+
+#include <ATen/ops/where.h>
+
+#include "ops/core/autograd.h"
+#include "ops/routing/ops.h"
+#include "ops/segments/ops.h"
+
+namespace mmops {
+
+Grouping group_by(In keys, const SymInt& groups) {
+  TORCH_CHECK(groups.maybe_as_int().value_or(0) < kMaxKeys,
+              "mmops: cannot take the gradient of a gather from ", groups,
+              " rows: expected fewer than 2^31 - 1");
+  const auto [slot, source, offsets] = ops::route_plan(keys.flatten(), groups.max(1));
+  return {offsets.narrow_symint(0, 0, groups + 1), source};
+}
+
+Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights) {
+  if (!to.defined())
+    return weights.defined() ? ops::scaled_gather(x, from, weights) : ops::gather_rows(x, from);
+  const auto [offsets, source] = group_by(from.defined() ? at::where(from.ge(0), to, -1) : to, size);
+  return ops::segment_reduce(x, offsets, from.defined() ? ops::gather_rows(from, source) : source,
+                             weights.defined() ? ops::gather_rows(weights, source) : weights, "sum");
+}
+
+namespace {
+
+// `arange(end)`, of the same class as `like`: a DTensor does not mix with a plain tensor.
+Tensor range_like(In like, const SymInt& end, at::ScalarType dtype) {
+  return like.new_empty_symint(end, like.options().dtype(dtype)).fill_(1).cumsum(0, dtype).sub(1);
+}
+
+Tensor gather_rows(In x, In index) {
+  const Tensor out = below_autograd(ops::gather_rows, x, index);
+  if (History history{"MmopsGatherRowsBackward", x})
+    history.record(out, {{index}, {x.sym_size(0)}}, [](const Backward& b) -> Tensors {
+      const auto [index] = b.tensors<1>();
+      std::vector<SymInt> shape = b.grad().sym_sizes().slice(index.dim()).vec();
+      shape.insert(shape.begin(), index.sym_numel());
+      return {scatter_sum(b.grad().reshape_symint(shape), {}, index, b.size())};
+    });
+  if (has_tangent(x)) set_tangent(out, ops::gather_rows(tangent(x), index));
+  return out;
+}
+
+Tensor scaled_gather(In x, In index, In weights) {
+  const Tensor out = below_autograd(ops::scaled_gather, x, index, weights);
+  if (History history{"MmopsScaledGatherBackward", {x, weights}})
+    history.record(out, {{x, index, weights}}, [](const Backward& b) {
+      const auto [x, index, weights] = b.tensors<3>();
+      Tensors grads(2);
+      if (b.needs[0]) grads[0] = scatter_sum(b.grad(), {}, index, x.sym_size(0), weights.conj());
+      if (b.needs[1]) grads[1] = as_gradient_of(weights, ops::row_dots(b.grad(), {}, x.conj(), index));
+      return grads;
+    });
+  if (has_tangent({x, weights}))
+    set_tangent(out,
+                bilinear_tangent(x, weights, [&](In x, In w) { return ops::scaled_gather(x, index, w); }));
+  return out;
+}
+
+Tensor row_dots(In a, OptionalIn a_index, In b, In b_index) {
+  const Tensor dots = below_autograd(ops::row_dots, a, a_index, b, b_index);
+  if (History history{"MmopsRowDotsBackward", {a, b}})
+    history.record(dots, {{a, value_of(a_index), b, b_index}}, [](const Backward& backward) {
+      const auto [a, a_index, b, b_index] = backward.tensors<4>();
+      Tensors grads(2);
+      if (backward.needs[0])
+        grads[0] = scatter_sum(b.conj(), b_index, a_index, a.sym_size(0), backward.grad());
+      if (backward.needs[1])
+        grads[1] = scatter_sum(a.conj(), a_index, b_index, b.sym_size(0), backward.grad());
+      return grads;
+    });
+  if (has_tangent({a, b}))
+    set_tangent(dots,
+                bilinear_tangent(a, b, [&](In a, In b) { return ops::row_dots(a, a_index, b, b_index); }));
+  return dots;
+}
+
+Tensor segment_ids_of(In offsets, In index, const SymInt& rows) {
+  return ops::segment_ids(offsets, index.defined() ? index.sym_size(0) : rows);
+}
+
+Tensors segment_sum_backward(const Backward& b) {
+  const auto [x, offsets, index, weights] = b.tensors<4>();
+  const Tensor ids = segment_ids_of(offsets, index, b.size());
+  Tensors grads(2);
+  if (b.needs[0]) grads[0] = scatter_sum(b.grad(), ids, index, b.size(), conj_of(weights));
+  if (b.needs[1]) grads[1] = as_gradient_of(weights, ops::row_dots(x.conj(), index, b.grad(), ids));
+  return grads;
+}
+
+Tensors segment_mean_backward(const Backward& b) {
+  const auto [offsets, index] = b.tensors<2>();
+  const Tensor ids = segment_ids_of(offsets, index, b.size());
+  const at::ScalarType dtype = b.grad().scalar_type();
+  const Tensor shares =
+      offsets.diff().to(c10::toRealValueType(dtype) == at::kDouble ? dtype : at::kFloat).reciprocal();
+  return {scatter_sum(b.grad(), ids, index, b.size(), ops::gather_rows(shares, ids))};
+}
+
+// Gives each element of `rivals` the values of the segments in which it ties: the adjoint of summing ties.
+Tensor spread_over_ties(In values, In offsets, In index, In rivals, In own) {
+  const SymInt rows = rivals.sym_size(0);
+  const Tensor ids = segment_ids_of(offsets, index, rows);
+  if (!index.defined()) {
+    // Each row is then a segment of its own, which is empty outside the offsets.
+    const Tensor own_offsets = range_like(offsets, rows + 1, at::kLong).clamp(offsets[0], offsets[-1]);
+    return ops::reduce_ties(values, own_offsets, ids, own, rivals, /*share=*/false);
+  }
+  const auto [row_offsets, source] = group_by(at::where(ids.ge(0), index, -1), rows);
+  return ops::reduce_ties(values, row_offsets, ops::gather_rows(ids, source), own, rivals, /*share=*/false);
+}
+
+Tensors segment_extreme_backward(const Backward& b) {
+  const auto [offsets, index, x, out] = b.tensors<4>();
+  return {spread_over_ties(ops::reduce_ties(b.grad(), offsets, index, x, out, /*share=*/true), offsets, index,
+                           x, out)};
+}
+
+Tensor segment_reduce(In x, In offsets, OptionalIn optional_index, OptionalIn optional_weights,
+                      std::string_view reduce) {
+  const Tensor out =
+      below_autograd(ops::segment_reduce, x, offsets, optional_index, optional_weights, reduce);
+  const Tensor index = value_of(optional_index), weights = value_of(optional_weights);
+  if (reduce == "max" || reduce == "min") {
+    if (History history{"MmopsSegmentExtremeBackward", x})
+      history.record(out, {{offsets, index, x.detach(), out.detach()}}, segment_extreme_backward);
+    if (has_tangent(x)) {
+      const Tensor rivals = x.detach(), own = out.detach();
+      const Tensor sums = ops::reduce_ties(tangent(x), offsets, index, rivals, own, /*share=*/false);
+      set_tangent(out, ops::reduce_ties(sums, offsets, index, rivals, own, /*share=*/true));
+    }
+    return out;
+  }
+  if (reduce == "mean") {
+    if (History history{"MmopsSegmentMeanBackward", x})
+      history.record(out, {{offsets, index}, {x.sym_size(0)}}, segment_mean_backward);
+  } else if (History history{"MmopsSegmentSumBackward", {x, weights}}) {
+    history.record(out, {{saved_for(weights, x), offsets, index, weights}, {x.sym_size(0)}},
+                   segment_sum_backward);
+  }
+  if (has_tangent({x, weights}))
+    set_tangent(out, bilinear_tangent(x, weights, [&](In x, In w) {
+                  return ops::segment_reduce(x, offsets, index, w, reduce);
+                }));
+  return out;
+}
+
+// Linear in `values`. The other two only say what ties, and have no gradient.
+Tensor reduce_ties(In values, In offsets, OptionalIn index, In rivals, In own, bool share) {
+  const Tensor out = below_autograd(ops::reduce_ties, values, offsets, index, rivals, own, share);
+  const BackwardFn of_share = [](const Backward& b) -> Tensors {
+    const auto [offsets, index, rivals, own] = b.tensors<4>();
+    return {ops::reduce_ties(b.grad(), offsets, index, rivals, own, /*share=*/true)};
+  };
+  const BackwardFn of_sum = [](const Backward& b) -> Tensors {
+    const auto [offsets, index, rivals, own] = b.tensors<4>();
+    return {spread_over_ties(b.grad(), offsets, index, rivals, own)};
+  };
+  if (History history{share ? "MmopsTieShareBackward" : "MmopsTieSumBackward", values})
+    history.record(out, {{offsets, value_of(index), rivals, own}}, share ? of_share : of_sum);
+  if (has_tangent(values))
+    set_tangent(out, ops::reduce_ties(tangent(values), offsets, index, rivals, own, share));
+  return out;
+}
+
+constexpr const char* kGroupedName = "MmopsGroupedScatterAddBackward";
+
+Tensors grouped_backward(const Backward& b) {
+  const auto [counts, groups] = b.tensors<2>();
+  if (!b.needs[1]) return {b.grad(), {}};
+  const auto range = [](In like, int64_t dim) {
+    return range_like(like, like.sym_size(dim), like.scalar_type());
+  };
+  const Tensor is_used = range(groups, 2).lt(counts.unsqueeze(2));
+  const Tensor segments = at::where(is_used, range(groups, 1).unsqueeze(1), -1);
+  return {b.grad(), scatter_sum(b.grad(), segments.flatten(), groups.flatten(), b.size())};
+}
+
+Tensor grouped_scatter_add(In base, In x, In counts, In groups) {
+  const Tensor out = below_autograd(ops::grouped_scatter_add, base, x, counts, groups);
+  if (History history{kGroupedName, {base, x}})
+    history.record(out, {{counts, groups}, {x.sym_size(0)}}, grouped_backward);
+  if (has_tangent({base, x}))
+    set_tangent(out, ops::grouped_scatter_add(tangent(base), tangent(x), counts, groups));
+  return out;
+}
+
+void grouped_scatter_add_in_place(In base, In x, In counts, In groups) {
+  History history = History::in_place(kGroupedName, {base, x});
+  below_autograd(ops::grouped_scatter_add_, base, x, counts, groups);
+  if (history) history.record(base, {{counts, groups}, {x.sym_size(0)}}, grouped_backward);
+  if (has_tangent({base, x}))
+    ops::grouped_scatter_add_(writable_tangent(base, x), tangent(x), counts, groups);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(mmops, Autograd, library) {
+  library.impl("gather_rows", gather_rows);
+  library.impl("segment_reduce", segment_reduce);
+  library.impl("grouped_scatter_add", grouped_scatter_add);
+  library.impl("grouped_scatter_add_", grouped_scatter_add_in_place);
+  library.impl("_scaled_gather", scaled_gather);
+  library.impl("_row_dots", row_dots);
+  library.impl("_segment_ids", torch::CppFunction::makeFallthrough());
+  library.impl("_reduce_ties", reduce_ties);
+}
+
+}  // namespace mmops

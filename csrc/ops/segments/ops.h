@@ -1,0 +1,39 @@
+// The segment ops, as the dispatcher offers them.
+#pragma once
+
+#include "ops/core/registry.h"
+
+namespace mmops::ops {
+
+inline const Call<Tensor(In x, In index)> gather_rows{"gather_rows"};
+inline const Call<Tensor(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce)>
+    segment_reduce{"segment_reduce"};
+inline const Call<Tensor(In base, In x, In counts, In groups)> grouped_scatter_add{"grouped_scatter_add"};
+inline const Call<void(In base, In x, In counts, In groups)> grouped_scatter_add_{"grouped_scatter_add_"};
+
+// out[e] = weights[e] * x[index[e]].
+inline const Call<Tensor(In x, In index, In weights)> scaled_gather{"_scaled_gather"};
+// out[e] = the dot product of a[a_index[e]], or a[e], and b[b_index[e]]; zero for a negative index.
+inline const Call<Tensor(In a, OptionalIn a_index, In b, In b_index)> row_dots{"_row_dots"};
+// The segment of each of `entries`, or -1.
+inline const Call<Tensor(In offsets, SymInt entries)> segment_ids{"_segment_ids"};
+// The derivatives of max and min: ReduceKind::kTieSum of `values`, or with `share`, kTieShare of them.
+inline const Call<Tensor(In values, In offsets, OptionalIn index, In rivals, In own, bool share)> reduce_ties{
+    "_reduce_ties"};
+
+}  // namespace mmops::ops
+
+namespace mmops {
+
+struct Grouping {
+  Tensor offsets, source;
+};
+
+// `route_plan` of keys of any shape, into any number of groups, zero included.
+Grouping group_by(In keys, const SymInt& groups);
+
+// The gradient of any gather: `size` rows with out[to[e]] += weights[e] * x[from[e]], reproducibly. A
+// negative index drops its entry, and an undefined one stands for e itself. It is made of differentiable ops.
+Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights = {});
+
+}  // namespace mmops
