@@ -97,3 +97,13 @@ def runs_our_experts(call):
     with OpNames() as seen:
         call()
     return "mmops::_local_plan" in seen.names
+
+
+def stored_schemas():
+    """Those that a stored program may name: all but the tests' hooks."""
+    ours = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("mmops::")]
+    return sorted(
+        str(schema)
+        for schema in ours
+        if schema.name not in ("mmops::_plan_copy", "mmops::_segment_logsumexp")
+    )

@@ -164,3 +164,7 @@ def wrapped(model, wrap, order):
     if order == "patch-last":
         patch(model)
     return model
+
+
+def state_of(model):
+    return [(type(module), sorted(vars(module))) for module in model.modules()]

@@ -1,6 +1,6 @@
 """Runs the CUDA tests under compute-sanitizer, and fails on any report.
 
-Other arguments go to pytest: `tests/test_garbage.py` chooses tests, and `-n 8` spreads them over processes.
+Other arguments go to pytest: `tests/generic/test_garbage.py` chooses tests, and `-n 8` spreads them over processes.
 """
 
 import argparse
@@ -23,9 +23,13 @@ TOOLS = {
 PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda and not (caching_allocator or slow or large)"]
 # These reach the same kernels in other ways. gradcheck's many calls are slow under a sanitizer, and in a
 # model PyTorch reads rows that `grouped_mm` never wrote. Naming a file runs it all the same.
-LEFT_OUT = ("tracing", "transforms", "deployment", "docs", "ernie", "experts", "models")
-PYTEST += [f"--ignore=tests/test_{name}.py" for name in LEFT_OUT]
-PYTEST += [f"--deselect=tests/test_autograd.py::test_{name}" for name in ("gradcheck", "func", "in_place_on")]
+LEFT_OUT = (
+    "generic/test_tracing.py generic/test_transforms.py generic/test_deployment.py system/test_docs.py models"
+)
+PYTEST += [f"--ignore=tests/{path}" for path in LEFT_OUT.split()]
+PYTEST += [
+    f"--deselect=tests/generic/test_autograd.py::test_{name}" for name in ("gradcheck", "func", "in_place_on")
+]
 
 
 def is_clean(sanitizer: str, tool: str, pytest_args: list[str]) -> bool:

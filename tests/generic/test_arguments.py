@@ -9,8 +9,8 @@ from torch.utils._pytree import tree_flatten_with_path, tree_unflatten
 import torch_mmops as mm
 
 from helpers import message_of
-from op_table import each_entry
-from op_table.entry import Maker
+from table import each_entry
+from table.entry import Maker
 
 
 def shrunk(tensor, kept):

@@ -4,10 +4,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from op_table import ENTRIES, each_differentiable, each_entry
-from op_table.entry import Maker, data_of, gradients, of_data, with_grad
-
-each_in_place = pytest.mark.parametrize("entry", [e for e in ENTRIES if e.writes], ids=str)
+from table import each_differentiable, each_entry, each_in_place
+from table.entry import Maker, data_of, gradients, of_data, with_grad
 
 
 def assert_close(actual, expected, **tolerances):
@@ -18,7 +16,7 @@ def assert_close(actual, expected, **tolerances):
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 def test_gradcheck(entry, device, dtype):
     if dtype not in entry.dtypes:
-        return
+        pytest.skip(f"it does not take {dtype}")
     args = with_grad(entry.sample(Maker(device, dtype, n=5, row=(2,))))
     function, data = of_data(entry.pure, args), data_of(args)
     assert torch.autograd.gradcheck(function, data, check_forward_ad=True, fast_mode=True)

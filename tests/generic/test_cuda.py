@@ -5,8 +5,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from helpers import capture, no_sync
-from op_table import each_entry
-from op_table.entry import Maker, data_of, gradients, with_grad
+from table import each_entry
+from table.entry import Maker, data_of, gradients, with_grad
 
 
 def forward_and_backward(entry, args):

@@ -8,13 +8,8 @@ from torch.export import Dim
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from helpers import run_python
-from op_table import ENTRIES
-from op_table.entry import Maker, data_of, with_grad
-
-FAMILIES = {}
-for _entry in ENTRIES:
-    FAMILIES.setdefault(_entry.function.__module__.rpartition(".")[2], []).append(_entry)
-each_family = pytest.mark.parametrize("family", FAMILIES)
+from table import ENTRIES, FAMILIES, each_family
+from table.entry import Maker, data_of, with_grad
 
 
 class Model(torch.nn.Module):

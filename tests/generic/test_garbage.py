@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import torch_mmops as mm
 
-from op_table import ENTRIES
-from op_table.entry import Maker, data_of, is_data, with_grad
+from table import ENTRIES
+from table.entry import Maker, data_of, is_data, with_grad
 
 # A sort of several tiles with segments of many chunks; wide, aligned rows; and odd ones.
 SAMPLES = (

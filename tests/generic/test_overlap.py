@@ -8,8 +8,8 @@ from torch.utils._pytree import tree_map
 
 import torch_mmops as mm
 
-from op_table import ENTRIES
-from op_table.entry import Maker, is_data
+from table import ENTRIES
+from table.entry import Maker, is_data
 
 each_row = pytest.mark.parametrize(
     ("row", "strides"), [((37,), (1,)), ((4, 7), (9, 1))], ids=["contiguous", "strided"]

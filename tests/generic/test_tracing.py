@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from helpers import needs_script
-from op_table import each_entry
-from op_table.entry import Maker, gradients, with_grad
+from table import FAMILIES, each_entry, each_family
+from table.entry import Maker, gradients, with_grad
 
 
 class Recorder(TorchDispatchMode):
@@ -68,9 +68,18 @@ def test_compiles_once_for_every_size_and_mix(entry, device):
 
 
 @pytest.mark.slow
-@each_entry
-def test_inductor(entry, device):
-    check_with_gradients(entry, torch.compile(entry.pure, fullgraph=True), entry.sample(Maker(device)))
+@each_family
+def test_inductor(family, device):
+    """A family makes one graph, since starting Inductor is most of the cost."""
+    entries = FAMILIES[family]
+    samples = [with_grad(entry.sample(Maker(device))) for entry in entries]
+    run_all = lambda samples: [e.pure(*args) for e, args in zip(entries, samples, strict=True)]  # noqa: E731
+    results = torch.compile(run_all, fullgraph=True)(samples)
+    expected = [entry.expected(args) for entry, args in zip(entries, samples, strict=True)]
+    for entry, got, want in zip(entries, results, expected, strict=True):
+        entry.check(got, want)
+    got, want = ([y for y in tree_leaves(outputs) if y.requires_grad] for outputs in (results, expected))
+    torch.testing.assert_close(gradients(got, samples), gradients(want, samples))
 
 
 @each_entry

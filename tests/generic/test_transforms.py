@@ -10,11 +10,10 @@ from torch.utils.checkpoint import checkpoint
 import torch_mmops as mm
 
 from helpers import fault_of
-from op_table import ENTRIES, each_differentiable, each_entry
-from op_table.entry import Maker, data_of, gradients, of_data, with_grad
+from table import ENTRIES, each_differentiable, each_entry, each_in_place
+from table.entry import Maker, data_of, gradients, of_data, with_grad
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*mmops")
-each_in_place = pytest.mark.parametrize("entry", [e for e in ENTRIES if e.writes], ids=str)
 
 
 class CountCalls(TorchDispatchMode):

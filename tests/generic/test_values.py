@@ -6,8 +6,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from helpers import bits
-from op_table import each_entry
-from op_table.entry import LAYOUTS, Maker
+from table import each_entry
+from table.entry import LAYOUTS, Maker
 
 
 def check(entry, make):

@@ -2,11 +2,9 @@
 
 import copy
 import gc
-import gzip
 import inspect
 import pickle
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +21,7 @@ from tiny_models import (
     NAMES,
     assert_same_step,
     generate,
+    state_of,
     stock_and_patched,
     train_step,
     with_gradients,
@@ -37,10 +36,6 @@ def miscounted(batch, surplus):
     ids = batch["input_ids"].clone()
     ids[0, -2 if surplus else 11] = IMAGE if surplus else 3
     return batch | {"input_ids": ids}
-
-
-def state_of(model):
-    return [(type(m), sorted(vars(m))) for m in model.modules()]
 
 
 @each_model
@@ -244,18 +239,3 @@ def test_names_and_signatures_are_stock(name, tmp_path):
     patched.save_pretrained(tmp_path)
     assert patched.config.architectures == [type(stock).__name__]
     assert state_of(type(patched).from_pretrained(tmp_path))[0][0] is type(stock)
-
-
-@pytest.mark.parametrize("name", [ERNIE, "qwen3_vl_moe", "smolvlm"])
-def test_a_model_pickled_in_format_1(name):
-    """It was pickled on the meta device, which keeps the file small."""
-    stock, fresh = stock_and_patched(name, "cpu")
-    model = pickle.loads(gzip.decompress((Path(__file__).parent / f"format1/{name}.pickle.gz").read_bytes()))
-    model.to_empty(device="cpu").tie_weights()
-    for ours, theirs in zip(
-        [*model.parameters(), *model.buffers()], [*stock.parameters(), *stock.buffers()], strict=True
-    ):
-        ours.detach().copy_(theirs)
-    assert state_of(model) == state_of(fresh)
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    assert_same_step(stock, model, tiny_models.batch(name, "cpu"))

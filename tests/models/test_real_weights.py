@@ -10,7 +10,7 @@ from torch_mmops.transformers import patch
 
 @pytest.mark.slow
 def test_the_same_answer_with_and_without_the_patch(device):
-    example = runpy.run_path(str(Path(__file__).parent.parent / "examples/ask_about_image.py"))
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples/ask_about_image.py"))
     try:
         model, processor = example["load"](example["MODEL"], device)
     except OSError as error:

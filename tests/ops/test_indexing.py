@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 import torch_mmops as mm
 
 from helpers import capture, fault_of, message_of, no_sync, on_threads
-from op_table.entry import LAYOUTS, gradients, lay_out
+from table.entry import LAYOUTS, gradients, lay_out
 
 
 def draw_call(rng):

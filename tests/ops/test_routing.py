@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import torch_mmops as mm
 
 from helpers import assert_same_bits, capture, fault_of, message_of, needs_script
-from op_table.entry import INTEGERS, lay_out
-from op_table.routing import combine_reference, plan_reference
+from table.entry import INTEGERS, lay_out
+from table.routing import combine_reference, plan_reference
 
 
 def plan_of(keys, groups, device):

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 import torch_mmops as mm
 
 from helpers import assert_same_bits, fault_of, message_of, on_threads
-from op_table.entry import lay_out
-from op_table.segments import grouped_reference, reduce_reference
+from table.entry import lay_out
+from table.segments import grouped_reference, reduce_reference
 
 
 def ints(values, device):
@@ -244,10 +244,22 @@ mmops::grouped_scatter_add_: cannot write to base: it shares memory with x; clon
 
 def test_cpu_scratch_follows_the_segments_and_is_pytorchs():
     x = torch.ones(1, 64).expand(2**39, 64)
-    with torch.profiler.profile(profile_memory=True) as profile:
+    with on_threads(1), torch.profiler.profile(profile_memory=True) as profile:
         out = mm.segment_reduce(x, torch.tensor([0, 3, 2000]))
     assert out[:, 0].tolist() == [3, 1997]
     allocated = [
         event.nbytes() for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"
     ]
     assert x[0].nbytes in allocated and max(allocated) < 10 * x[0].nbytes
+
+
+@pytest.mark.parametrize("width", [1, 40, 77])
+def test_a_reducer_with_a_state_of_two_numbers(device, width):
+    """Empty, short and long segments, with values whose exponentials overflow."""
+    lengths = [0, 1, 7, 3000, 0, 130]
+    x, offsets = 50 * torch.randn(sum(lengths), width), torch.tensor([0, *lengths]).cumsum(0)
+    x[0] = x[3] = -torch.inf
+    out = torch.ops.mmops._segment_logsumexp(x.to(device), offsets.to(device))
+    torch.testing.assert_close(
+        out.cpu(), torch.stack([part.logsumexp(0) for part in x.double().split(lengths)]).float()
+    )

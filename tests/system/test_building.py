@@ -13,14 +13,15 @@ import torch
 from torch.torch_version import TorchVersion
 from torch.utils import cpp_extension
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
 def run_setup(tmp_path, monkeypatch):
-    """Runs setup.py on a source tree of one empty file, and returns the setup's names."""
-    (tmp_path / "csrc/ops").mkdir(parents=True)
-    (tmp_path / "csrc/ops/empty.cpp").touch()
+    """Runs setup.py on a source tree of empty files, and returns the setup's names."""
+    (tmp_path / "csrc/ops/core").mkdir(parents=True)
+    for name in "empty.cpp", "precompiled.h":
+        (tmp_path / "csrc/ops/core" / name).touch()
     shutil.copy(ROOT / "setup.py", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", cpp_extension.CUDA_HOME)

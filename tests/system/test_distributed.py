@@ -26,8 +26,8 @@ from torch_mmops.transformers import unpatch
 
 import tiny_models
 from helpers import runs_our_experts
-from op_table import ENTRIES
-from op_table.entry import Maker, data_of, gradients, is_data, with_grad
+from table import ENTRIES
+from table.entry import Maker, data_of, gradients, is_data, with_grad
 from tiny_models import ERNIE, MOE, ORDERS, with_lora, wrapped
 
 pytestmark = pytest.mark.slow
@@ -240,7 +240,7 @@ def test_what_cannot_be_written_in_place(on_each_rank):
 
 
 def test_the_expert_parallel_example():
-    root = Path(__file__).parent.parent
+    root = Path(__file__).parents[2]
     launch = (
         f"--nproc-per-node={RANKS} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"
     )

@@ -15,8 +15,8 @@ import torch
 import torch_mmops as mm
 
 from helpers import capture, fault_of
-from op_table import ENTRIES
-from op_table.entry import Maker
+from table import ENTRIES
+from table.entry import Maker
 
 THREADS, CALLS, FAULT_EVERY = 8, 10_000, 50
 
@@ -112,7 +112,7 @@ each_fault = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 
 
 def test_every_kind_of_fault_is_listed():
-    header = (Path(__file__).parent.parent / "csrc/common/faults.h").read_text()
+    header = (Path(__file__).parents[2] / "csrc/common/faults.h").read_text()
     assert re.findall(r"^  (k\w+),", header, re.MULTILINE) == list(FAULTS)
 
 

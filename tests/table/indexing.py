@@ -2,7 +2,7 @@ import torch
 
 import torch_mmops as mm
 
-from op_table.entry import COPIED, SUMMED, Entry
+from table.entry import COPIED, SUMMED, Entry
 
 
 def reference(x, indices, values, accumulate=False, allow_atomics=False):

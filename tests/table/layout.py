@@ -2,7 +2,7 @@ import torch
 
 import torch_mmops as mm
 
-from op_table.entry import Entry
+from table.entry import Entry
 
 
 def unlike_strides(make):

@@ -2,7 +2,7 @@ import torch
 
 import torch_mmops as mm
 
-from op_table.entry import SUMMED, Entry, take
+from table.entry import SUMMED, Entry, take
 
 
 def masked(accumulate, written=False):

@@ -2,7 +2,7 @@ import torch
 
 import torch_mmops as mm
 
-from op_table.entry import FLOATS, SUMMED, Entry, per_row, take
+from table.entry import FLOATS, SUMMED, Entry, per_row, take
 
 GROUPS = 3
 

@@ -4,7 +4,7 @@ import torch
 
 import torch_mmops as mm
 
-from op_table.entry import COMPLEX, FLOATS, INTEGERS, SUMMED, Entry, per_row, take
+from table.entry import COMPLEX, FLOATS, INTEGERS, SUMMED, Entry, per_row, take
 
 
 def segments(reduce, indexed, weighted=False):
