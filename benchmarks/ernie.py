@@ -137,7 +137,7 @@ def run(inductor: bool) -> list[dict[str, Any]]:
     for tokens in BARS:
         for backward in False, True:
             results.append(result := measure(stock, tokens, backward, inductor))
-            times = ", ".join(f"{name} {ms:.2f}" for name, ms in result["ms"].items())
+            times = report.figures(result["ms"])
             memory = f"{result['peak_gb']['eager']:.2f} GB against {result['peak_gb']['stock']:.2f}"
             speedup = f"{result['mode']} is {result['speedup']:.2f}x stock"
             print(f"{result['name']}: {times} ms; {memory}; {speedup}: {report.verdict(result['missed'])}")

@@ -22,13 +22,18 @@ def bind(function: Callable[..., Any], work: Work, args: tuple[Any, ...]) -> Cal
     args = tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.is_floating_point()), args)
     inputs = [t for t in tree_leaves(args) if isinstance(t, Tensor) and t.requires_grad]
     with torch.no_grad():
-        out = function(*args)
-    generator = torch.Generator(out.device).manual_seed(0)
-    upstream = torch.randn(out.shape, generator=generator, device=out.device).to(inputs[0].dtype)
+        outs = tree_leaves(function(*args))
+    generator = torch.Generator(outs[0].device).manual_seed(0)
+    upstream = [
+        torch.randn(out.shape, generator=generator, device=out.device).to(inputs[0].dtype) for out in outs
+    ]
 
     def step() -> Any:
-        out = function(*args)
-        return out.detach(), torch.autograd.grad(out, inputs, upstream.to(out.dtype))
+        outs = tree_leaves(function(*args))
+        grads = torch.autograd.grad(
+            outs, inputs, [grad.to(out.dtype) for grad, out in zip(upstream, outs, strict=True)]
+        )
+        return [out.detach() for out in outs], grads
 
     return step
 

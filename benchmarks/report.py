@@ -16,6 +16,10 @@ def verdict(missed: list[str]) -> str:
     return "MISSED " + ", ".join(missed) if missed else "ok"
 
 
+def figures(by_name: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in by_name.items())
+
+
 def row(result: dict[str, Any]) -> str:
     inductor = f"{result['inductor_us'] / result['call_us']:.2f}" if result["inductor_us"] else ""
     return (

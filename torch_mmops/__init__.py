@@ -1,4 +1,4 @@
-"""Data-movement ops for multimodal models. Each function here calls `torch.ops.mmops` of the same name."""
+"""What multimodal models do between their matrix products. Each function calls its `torch.ops.mmops`."""
 
 import importlib
 from types import ModuleType
@@ -6,6 +6,7 @@ from types import ModuleType
 from torch_mmops import _batching, _extension, _functional  # noqa: F401  (they register the ops and their rules)
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
+from torch_mmops.layers import gated_activation, linear_cross_entropy, rms_norm, rotary
 from torch_mmops.layout import permute, stack, unstack
 from torch_mmops.modality import (
     masked_scatter_rows,
@@ -15,6 +16,14 @@ from torch_mmops.modality import (
     text_image_gather_scatter,
     text_image_index,
 )
+from torch_mmops.padding import repad, unpad
+from torch_mmops.positions import (
+    frame_offsets,
+    mrope_positions,
+    patch_interpolation,
+    patch_positions,
+    window_order,
+)
 from torch_mmops.routing import RoutePlan, combine, dispatch, join_rows, route_plan, split_rows
 from torch_mmops.segments import gather_rows, grouped_scatter_add, grouped_scatter_add_, segment_reduce
 
@@ -23,24 +32,35 @@ __all__ = [
     "check_errors",
     "combine",
     "dispatch",
+    "frame_offsets",
+    "gated_activation",
     "gather_rows",
     "grouped_scatter_add",
     "grouped_scatter_add_",
     "index_put",
     "index_put_",
     "join_rows",
+    "linear_cross_entropy",
     "masked_scatter_rows",
     "masked_scatter_rows_",
     "masked_select_rows",
     "masked_zero_rows",
+    "mrope_positions",
+    "patch_interpolation",
+    "patch_positions",
     "permute",
+    "repad",
+    "rms_norm",
+    "rotary",
     "route_plan",
     "segment_reduce",
     "split_rows",
     "stack",
     "text_image_gather_scatter",
     "text_image_index",
+    "unpad",
     "unstack",
+    "window_order",
 ]
 
 

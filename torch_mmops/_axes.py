@@ -35,6 +35,8 @@ class RowOp(NamedTuple):
     rows: dict[str, int | str]
     result: int | str | None = 1
     """None if the result has no rows: the op works in place, or sums over each row."""
+    has_offsets: bool = False
+    """Whether a second result follows, which depends on no row."""
 
 
 def leading(count: int | str, rank_of: Callable[[str], int]) -> int:
@@ -52,6 +54,8 @@ ROW_OPS = {
     "masked_scatter_rows_": RowOp({"base": "mask", "src": 1}, None),
     "masked_select_rows": RowOp({"x": "mask"}),
     "masked_zero_rows": RowOp({"x": "mask"}, "mask"),
+    "unpad": RowOp({"x": 2}, has_offsets=True),
+    "repad": RowOp({"rows": 1}, 2),
     "_text_image_scatter": _TEXT_IMAGE,
     "_text_image_gather": _TEXT_IMAGE,
     "gather_rows": RowOp({"x": 1}, "index"),

@@ -19,7 +19,7 @@ from torch_mmops import _axes, _extension  # noqa: F401  (the ops must exist)
 from torch_mmops._axes import DOT_OPS, LAYOUT_OPS, PLANNING_OPS, PUT_OPS, ROW_OPS, Arguments
 
 _PAST_ANY_ROW = 2**62
-Batched = tuple[Any, int]  # the results, and the dimension that is the batch in each
+Batched = tuple[Any, Any]  # the results, and the dimension that is the batch in each
 
 
 @dataclass
@@ -75,7 +75,8 @@ def _one_by_one(call: Call) -> Batched:
 
 def _widen_rows(call: Call, row_op: _axes.RowOp) -> Batched:
     rows = {name: call.batch_at(name, _axes.leading(count, call.rank)) for name, count in row_op.rows.items()}
-    return call(**rows), _axes.leading(row_op.result or 0, call.rank)
+    dim = _axes.leading(row_op.result or 0, call.rank)
+    return call(**rows), (dim, None) if row_op.has_offsets else dim
 
 
 def _interleave_plan(call: Call) -> Batched:
@@ -164,12 +165,14 @@ _INTERLEAVING: dict[str, Callable[[Call], Batched]] = {
 }
 
 
-def _run(name: str, call: Call) -> Batched:
+def _run(name: str, leading: tuple[str, ...], call: Call) -> Batched:
     batched = set(filter(call.is_batched, call.args))
     if shared := [written for written in _axes.written_by(call.op) if written not in batched]:
         raise RuntimeError(
             f"vmap of {call.op.name()}: every sample would write to the same {shared[0]}: batch it too"
         )
+    if batched <= {*leading}:
+        return call(**{argument: call.batch_at(argument, 0) for argument in leading}), 0
     if name in LAYOUT_OPS:
         return _layout(call)
     if name in PUT_OPS and "indices" not in batched:
@@ -181,17 +184,30 @@ def _run(name: str, call: Call) -> Batched:
     return _one_by_one(call)
 
 
-def _rule(name: str, info: Any, in_dims: tuple[Any, ...], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+def _rule(
+    name: str, leading: tuple[str, ...], info: Any, in_dims: tuple[Any, ...], *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
     op = _axes.overload(name)
     arguments = _axes.bind(op, args, kwargs)
     dims = dict.fromkeys(arguments) | dict(zip(arguments, in_dims, strict=False))
-    results, dim = _run(name, Call(op, info.batch_size, arguments, dims))
+    results, dim = _run(name, leading, Call(op, info.batch_size, arguments, dims))
     return results, None if results is None else dim
 
 
 _LIBRARY = torch.library.Library("mmops", "FRAGMENT")
-for _name in *ROW_OPS, *DOT_OPS, *PUT_OPS, *LAYOUT_OPS, *PLANNING_OPS:
-    torch.library.register_vmap(f"mmops::{_name}", partial(_rule, _name), lib=_LIBRARY)
-for _name in "index_put", "index_put_", "text_image_gather_scatter", "_masked_zero_rows":
-    # vmap does not look into composites.
-    _LIBRARY.impl(_name, _axes.overload(_name).decompose, "FuncTorchBatchedDecomposition")
+
+
+def register(*names: str, leading: tuple[str, ...] = ()) -> None:
+    """Lets vmap take these ops. They may take the batch as one more leading dimension of the `leading` arguments."""
+    for name in names:
+        torch.library.register_vmap(f"mmops::{name}", partial(_rule, name, leading), lib=_LIBRARY)
+
+
+def register_composite(*names: str) -> None:
+    """vmap does not look into composites by itself."""
+    for name in names:
+        _LIBRARY.impl(name, _axes.overload(name).decompose, "FuncTorchBatchedDecomposition")
+
+
+register(*ROW_OPS, *DOT_OPS, *PUT_OPS, *LAYOUT_OPS, *PLANNING_OPS)
+register_composite("index_put", "index_put_", "text_image_gather_scatter", "_masked_zero_rows")

@@ -130,6 +130,8 @@ def _run(
                 if isinstance(of_x, Shard) and isinstance(of_result, Shard):
                     shape[of_result.dim] = shards["x"].shape[of_x.dim]
         results = op(*shards.values())
+        if name in ROW_OPS and ROW_OPS[name].has_offsets:
+            return distribute(results[0], wholes[0]), DTensor.from_local(results[1], mesh)
         return None if results is None else tree_map(distribute, results, wholes)
 
 

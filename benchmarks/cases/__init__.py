@@ -1,11 +1,9 @@
-"""The cases, a table for each family of ops, and one of strided rows."""
+"""The cases: each file here is a table."""
 
-from benchmarks.cases import indexing, layout, routing, segments, strides
+import importlib
+import pkgutil
 
 TABLES = {
-    "routing": routing.CASES,
-    "layout": layout.CASES,
-    "segments": segments.CASES,
-    "indexing": indexing.CASES,
-    "strides": strides.CASES,
+    module.name: importlib.import_module(f"{__name__}.{module.name}").CASES
+    for module in pkgutil.iter_modules(__path__)
 }

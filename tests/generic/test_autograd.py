@@ -18,7 +18,7 @@ def test_gradcheck(entry, device, dtype):
     if dtype not in entry.dtypes:
         pytest.skip(f"it does not take {dtype}")
     args = with_grad(entry.sample(Maker(device, dtype, n=5, row=(2,))))
-    function, data = of_data(entry.pure, args), data_of(args)
+    function, data = of_data(entry.pure_data, args), data_of(args)
     assert torch.autograd.gradcheck(function, data, check_forward_ad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(function, data, check_fwd_over_rev=True, fast_mode=True)
 
@@ -47,7 +47,7 @@ def test_each_input_alone(entry, device):
     expected = gradients(entry.expected(everything), everything)
     for i, want in enumerate(expected):
         data = [t.detach().requires_grad_(j == i) for j, t in enumerate(data_of(args))]
-        outputs = [y for y in of_data(entry.pure, args)(*data) if y.requires_grad]
+        outputs = [y for y in of_data(entry.pure_data, args)(*data) if y.requires_grad]
         assert_close(gradients(outputs, data[i])[0], want)
 
 
@@ -56,7 +56,7 @@ def test_func_transforms(entry, device):
     args, tangents = (entry.sample(Maker(device, torch.float64, seed=seed)) for seed in (0, 1))
     data, tangents = data_of(args), data_of(tangents)
     results = []
-    for function in of_data(entry.pure, args), of_data(lambda *a: entry.expected(a), args):
+    for function in of_data(entry.pure_data, args), of_data(lambda *a: data_of(entry.expected(a)), args):
         loss = lambda *data, f=function: sum(y.sin().sum() for y in f(*data))  # noqa: E731
         gradient = torch.func.grad(loss, argnums=tuple(range(len(data))))
         results.append([torch.func.jvp(function, data, tangents), torch.func.jvp(gradient, data, tangents)])

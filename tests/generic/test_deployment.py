@@ -47,7 +47,8 @@ def export(model):
 def with_backward(model, inputs):
     inputs = with_grad(inputs)
     results = model(*inputs)
-    sum(result.sin().sum() for result in data_of(results)).backward()
+    if data_of(inputs):
+        sum(result.sin().sum() for result in data_of(results)).backward()
     return [result.detach().clone() for result in results], [x.grad.clone() for x in data_of(inputs)]
 
 
@@ -95,7 +96,9 @@ def test_reduce_overhead(family, cuda):
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 
 
-@each_family
+@pytest.mark.parametrize(
+    "family", [name for name, entries in FAMILIES.items() if any(e.differentiable for e in entries)]
+)
 def test_compiled_autograd(family, device):
     model, graphs = Model(FAMILIES[family], device), []
 

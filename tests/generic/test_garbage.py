@@ -121,7 +121,9 @@ def run_on_garbage(entry, device, good, bad, spoils_late):
             if spoils_late:
                 overwrite()
             if entry.differentiable:
-                grads = torch.autograd.grad(results, data_of(leaves), [y.detach() for y in results])
+                grads = torch.autograd.grad(
+                    data_of(results), data_of(leaves), [y.detach() for y in data_of(results)]
+                )
     except IndexError as error:
         assert device == "cpu"
         drained.faults.append(str(error))

@@ -53,6 +53,8 @@ def test_opcheck(entry, device):
             gradients(results, args)
     assert recorder.calls
     for op, call in recorder.calls.items():
+        if op is torch.ops.mmops._class_losses.default:
+            call = *call[:-1], False  # the logits that it keeps have gaps, which opcheck would compare
         takes_gradients = not op._schema.is_mutable and not op.name().startswith("mmops::_")
         torch.library.opcheck(op, with_grad(call) if takes_gradients else call)
 
@@ -64,7 +66,9 @@ def test_compiles_once_for_every_size_and_mix(entry, device):
     # No two sizes of the first sample are equal by chance, which would make them one symbol.
     for seed, n in enumerate((23, 12, 7)):
         check_with_gradients(entry, compiled, entry.sample(Maker(device, n=n, row=(40,), seed=seed)))
-    assert counter.frame_count == 1
+    assert len(torch._dynamo.eval_frame._debug_get_cache_entry_list(type(entry).pure)) == 1
+    # Dynamo traces twice when it finds that a float cannot be left symbolic.
+    assert counter.frame_count == 1 or not entry.is_linear
 
 
 @pytest.mark.slow
@@ -79,7 +83,8 @@ def test_inductor(family, device):
     for entry, got, want in zip(entries, results, expected, strict=True):
         entry.check(got, want)
     got, want = ([y for y in tree_leaves(outputs) if y.requires_grad] for outputs in (results, expected))
-    torch.testing.assert_close(gradients(got, samples), gradients(want, samples))
+    if got:
+        torch.testing.assert_close(gradients(got, samples), gradients(want, samples))
 
 
 @each_entry

@@ -11,7 +11,7 @@ import torch_mmops as mm
 
 from helpers import fault_of
 from table import ENTRIES, each_differentiable, each_entry, each_in_place
-from table.entry import Maker, data_of, gradients, of_data, with_grad
+from table.entry import Maker, data_of, gradients, is_data, of_data, with_grad
 
 pytestmark = pytest.mark.filterwarnings("error:There is a performance drop.*mmops")
 
@@ -44,14 +44,14 @@ def with_input_gradients(function):
 def test_vmap_with_shared_indices_takes_no_loop(entry, device):
     """Results and per-sample gradients, with the batch at the back of every argument."""
     args = entry.sample(Maker(device, row=(2, 3)))
-    function, calls = with_input_gradients(of_data(entry.pure, args)), []
+    function, calls = with_input_gradients(of_data(entry.pure_data, args)), []
     for size in 2, 5:
         data = [batch_of(tensor, size) for tensor in data_of(args)]
         with CountCalls() as counter:
             results = torch.vmap(function, in_dims=-1)(*(tensor.movedim(0, -1) for tensor in data))
         torch.testing.assert_close(results, looped(function, zip(*data, strict=True)))
         calls.append(counter.calls)
-    assert calls[0] == calls[1] > 0
+    assert calls[0] == calls[1] > 0 or not entry.is_linear  # a norm's weight, say, is not part of a row
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_vmap_with_shared_indices_takes_no_loop(entry, device):
 )
 def test_vmap_of_one_argument_and_its_backward(entry, device):
     args = entry.sample(Maker(device))
-    data, function = data_of(args), of_data(entry.pure, args)
+    data, function = data_of(args), of_data(entry.pure_data, args)
     for i in range(len(data))[: 1 if entry.writes else None]:
 
         def of_one(tensor, i=i):
@@ -74,7 +74,7 @@ def test_vmap_of_one_argument_and_its_backward(entry, device):
 @each_differentiable
 def test_jacobians_agree_under_an_outer_vmap(entry, device):
     args = entry.sample(Maker(device, n=4, row=(2,)))
-    function, data = of_data(entry.pure, args), [batch_of(tensor, 2) for tensor in data_of(args)]
+    function, data = of_data(entry.pure_data, args), [batch_of(tensor, 2) for tensor in data_of(args)]
     every = tuple(range(len(data)))
     reverse, forward = (torch.vmap(j(function, every))(*data) for j in (torch.func.jacrev, torch.func.jacfwd))
     torch.testing.assert_close(reverse, forward)
@@ -130,7 +130,7 @@ def test_vmap_wraps_no_index_round_to_a_valid_one(device, bad):
 def test_batched_gradients(entry, device):
     """These use an older vmap, with no rules of ours."""
     args = entry.sample(Maker(device, torch.float64, n=4, row=(2,)))
-    function, data = of_data(entry.pure, args), data_of(args)
+    function, data = of_data(entry.pure_data, args), data_of(args)
     expected = torch.autograd.functional.jacobian(function, data)
     for strategy in "reverse-mode", "forward-mode":
         found = torch.autograd.functional.jacobian(function, data, vectorize=True, strategy=strategy)
@@ -140,7 +140,7 @@ def test_batched_gradients(entry, device):
 @each_in_place
 def test_jacfwd_with_respect_to_one_argument(entry, device):
     args = entry.sample(Maker(device, torch.float64, n=4, row=(2,)))
-    function, data = of_data(entry.pure, args), data_of(args)
+    function, data = of_data(entry.pure_data, args), data_of(args)
     for i in range(len(data)):
         forward, reverse = (j(function, i)(*data) for j in (torch.func.jacfwd, torch.func.jacrev))
         torch.testing.assert_close(forward, reverse)
@@ -171,7 +171,7 @@ def test_functionalize_keeps_faults(device, is_scatter, bad):
 def test_checkpointing(entry, reentrant, device):
     def step(run):
         args = with_grad(entry.sample(Maker(device)))
-        results = run(of_data(entry.pure, args), *data_of(args))
+        results = run(of_data(entry.pure_data, args), *data_of(args))
         sum(result.sin().sum() for result in results).backward()
         return results, [tensor.grad for tensor in data_of(args)]
 
@@ -181,9 +181,9 @@ def test_checkpointing(entry, reentrant, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @each_differentiable
-def test_autocast_leaves_dtypes_alone(entry, dtype, device):
+def test_autocast_casts_only_for_a_matrix_product(entry, dtype, device):
     args = with_grad(entry.sample(Maker(device, dtype)))
     with torch.autocast(device, torch.bfloat16):
         results = entry.pure(*args)
-    plain = entry.pure(*args)
+    plain = entry.pure(*(arg.bfloat16() if entry.multiplies and is_data(arg) else arg for arg in args))
     torch.testing.assert_close((results, gradients(results, args)), (plain, gradients(plain, args)))

@@ -5,6 +5,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import torch_mmops as mm
+
 from helpers import bits
 from table import each_entry
 from table.entry import LAYOUTS, Maker
@@ -22,10 +24,11 @@ def check(entry, make):
     ]
     before = [bits(tensor).clone() for tensor in inputs]
     results = entry.run(args)
-    entry.check(results, expected)
+    entry.check(results, expected, make.dtype)
     assert all(torch.equal(bits(tensor), old) for tensor, old in zip(inputs, before, strict=True))
     if entry.differentiable:
-        assert {result.dtype for result in results} == {make.dtype}
+        wide = torch.promote_types(make.dtype, torch.float32) if entry.multiplies else make.dtype
+        assert {result.dtype for result in results[: 1 if entry.function is mm.unpad else None]} == {wide}
 
 
 def some_dtypes(entry, *wanted):

@@ -180,10 +180,10 @@ def run_sharded(position, distributes_indices=False):
     args = with_grad(entry.sample(Maker("cpu", n=6, row=ROW)))
     is_distributed = torch.is_tensor if distributes_indices else is_data
     sharded = with_grad(tree_map(lambda x: shard_rows(x.detach()) if is_distributed(x) else x, args))
-    expected = entry.pure(*args)
+    expected = entry.pure_data(*args)
     upstream = [y.detach().cos() for y in expected]
     with CommDebugMode() as communication:
-        results = entry.pure(*sharded)
+        results = entry.pure_data(*sharded)
         grads = torch.autograd.grad(results, data_of(sharded), list(map(shard_rows, upstream)))
     assert communication.get_total_counts() == 0
     assert [y.placements for y in results] == [shard_rows(y).placements for y in upstream]
@@ -194,7 +194,12 @@ def run_sharded(position, distributes_indices=False):
 
 
 @pytest.mark.parametrize(
-    "position", [pytest.param(i, id=str(entry)) for i, entry in enumerate(ENTRIES) if entry.differentiable]
+    "position",
+    [
+        pytest.param(i, id=str(entry))
+        for i, entry in enumerate(ENTRIES)
+        if entry.differentiable and entry.is_linear
+    ],
 )
 def test_sharded_rows_need_no_communication(on_each_rank, position):
     on_each_rank(run_sharded, position)

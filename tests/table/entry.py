@@ -100,6 +100,10 @@ class Entry:
     sums: bool = False  # rounds, rather than keeping every bit
     writes: tuple = ()
     differentiable: bool = True
+    is_linear: bool = True  # in each argument, and treats every element of a row alike
+    multiplies: bool = (
+        False  # it has a matrix product, which rounds in the input's dtype and follows autocast
+    )
 
     def __str__(self):
         return "-".join(filter(None, (self.function.__name__, self.variant)))
@@ -108,6 +112,10 @@ class Entry:
         """Calls the op, writing to its arguments, and returns a flat list of results."""
         results = (function or self.function)(*args)
         return [args[i] for i in self.writes] if self.writes else tree_leaves(results)
+
+    def pure_data(self, *args):
+        """`pure`, less its integer results."""
+        return data_of(self.pure(*args))
 
     def pure(self, *args):
         """The op as a function with no side effect."""
@@ -123,15 +131,23 @@ class Entry:
             )
         )
 
-    def check(self, actual, expected):
+    def check(self, actual, expected, dtype=None):
+        """`dtype` is that of the inputs."""
         assert len(actual) == len(expected)
         for got, want in zip(actual, expected, strict=True):
             want = want.view(got.dtype) if got.dtype in OPAQUE else want.to(got.dtype)
             if self.sums and got.dtype in FLOATS + COMPLEX:
                 slack = 1e-10 if got.dtype in (torch.float64, torch.complex128) else 1e-4
+                if self.multiplies and dtype:
+                    slack = max(slack, 4 * torch.finfo(dtype).eps)
                 if want.numel():  # a long sum's rounding follows its partial sums, not its own value
                     slack *= max(1, want.abs().max().item() / 10)
-                torch.testing.assert_close(got.cpu(), want, atol=slack, rtol=2 * torch.finfo(got.dtype).eps)
+                tolerances = {
+                    "atol": slack,
+                    "rtol": 2 * torch.finfo(got.dtype).eps,
+                    "equal_nan": self.multiplies,
+                }
+                torch.testing.assert_close(got.cpu(), want, **tolerances)
             else:
                 assert_same_bits(got, want)
 
@@ -161,6 +177,7 @@ def of_data(function, args):
 
 def gradients(outputs, args):
     """Of a fixed function of the outputs, in which each element has its own weight."""
+    outputs = data_of(outputs)
     ramps = [
         torch.arange(y.numel(), device=y.device).view(y.shape).remainder(7).sub(3).to(y.dtype)
         for y in outputs

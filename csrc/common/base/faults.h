@@ -22,6 +22,9 @@ enum class FaultKind : int32_t {
   kMaskCount,     // `value` true entries where there must be `bound`
   kMaskOverflow,  // `value` true entries where at most `bound` fit
   kBinCount,      // a count outside 0..bound
+  kGrid,          // grid number `value` has a bad size, for a merge of `bound`
+  kGridTotal,     // the grids make `value` of something, where there must be `bound`
+  kGridTokens,    // token number `value` does not fit its grid
 };
 
 struct Fault {

@@ -93,4 +93,21 @@ class FastDivmod {
   uint32_t value_, shift_, magic_;
 };
 
+// Division of any number below `bound`: by `FastDivmod` if that allows it, which it nearly always does.
+class WideDivmod {
+ public:
+  constexpr WideDivmod(int64_t divisor = 1, int64_t bound = 0)
+      : divisor_(divisor), is_fast_(max(divisor, bound) <= INT32_MAX), fast_(is_fast_ ? divisor : 1) {}
+
+  MMOPS_HOST_DEVICE int64_t divisor() const { return divisor_; }
+  MMOPS_HOST_DEVICE int64_t div(int64_t n) const {
+    return is_fast_ ? fast_.div(n) : uint64_t(n) / uint64_t(divisor_);
+  }
+
+ private:
+  int64_t divisor_;
+  bool is_fast_;
+  FastDivmod fast_;
+};
+
 }  // namespace mmops

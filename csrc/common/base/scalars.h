@@ -89,4 +89,12 @@ auto visit_dtype(Dtype dtype, F f) {
   }
 }
 
+// The same, for a dtype that is known to be a real float.
+template <class Half, class BFloat16, class F>
+void visit_float(Dtype dtype, F f) {
+  visit_dtype<Half, BFloat16>(dtype, [&](auto type) {
+    if constexpr (kIsReal<typename decltype(type)::type>) f(type);
+  });
+}
+
 }  // namespace mmops

@@ -105,6 +105,18 @@ struct GroupOffsets {
   }
 };
 
+// Where each sequence of a padded batch starts among its real tokens, whose flat positions are `source`.
+struct SequenceOffsets {
+  const int32_t* source;  // ascending, and then -1
+  int64_t count, length;
+  int32_t* offsets;
+
+  MMOPS_HOST_DEVICE void operator()(int64_t sequence, const Faults&) const {
+    offsets[sequence] =
+        partition_point(0, count, [&](int64_t i) { return within(source[i], sequence * length); });
+  }
+};
+
 // Marks the positions whose key comes again later.
 struct MarkSuperseded {
   const uint64_t* entries;

@@ -29,6 +29,11 @@ auto visit_dtype(Dtype dtype, F f) {
   return mmops::visit_dtype<c10::Half, c10::BFloat16>(dtype, f);
 }
 
+template <class F>
+void visit_float(Dtype dtype, F f) {
+  mmops::visit_float<c10::Half, c10::BFloat16>(dtype, f);
+}
+
 constexpr int64_t kLineBytes = 64;
 
 // Copies a contiguous row, and meanwhile fetches the lines of `next`, the row to be written after it. The

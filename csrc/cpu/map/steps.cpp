@@ -36,6 +36,7 @@ void run_range(const SegmentIds& step, int64_t first, int64_t last, const Faults
 }
 
 template void run(const ForEach<GroupOffsets>&, const Context&);
+template void run(const ForEach<SequenceOffsets>&, const Context&);
 template void run(const ForEach<MarkSuperseded>&, const Context&);
 template void run(const ForEach<SideRanks>&, const Context&);
 template void run(const ForEach<TextImageTargets>&, const Context&);

@@ -8,6 +8,7 @@
 namespace mmops::cuda {
 
 template void run(const ForEach<GroupOffsets>&, const Context&);
+template void run(const ForEach<SequenceOffsets>&, const Context&);
 template void run(const ForEach<MarkSuperseded>&, const Context&);
 template void run(const ForEach<SideRanks>&, const Context&);
 template void run(const ForEach<TextImageTargets>&, const Context&);

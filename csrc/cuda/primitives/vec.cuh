@@ -14,6 +14,11 @@ auto visit_dtype(Dtype dtype, F f) {
   return mmops::visit_dtype<__half, __nv_bfloat16>(dtype, f);
 }
 
+template <class F>
+void visit_float(Dtype dtype, F f) {
+  mmops::visit_float<__half, __nv_bfloat16>(dtype, f);
+}
+
 // The types that models run in. Only they get every vectorized arithmetic kernel, which keeps the build
 // short.
 template <class T>

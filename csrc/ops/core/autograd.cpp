@@ -26,7 +26,7 @@ Tensors run(BackwardFn function, const Backward& backward) {
 class BackwardNode final : public autograd::Node {
  public:
   BackwardNode(const char* name, Saved saved, BackwardFn backward)
-      : name_(name), backward_(backward), sizes_(std::move(saved.sizes)) {
+      : name_(name), backward_(backward), sizes_(std::move(saved.sizes)), scalars_(std::move(saved.scalars)) {
     tensors_.reserve(saved.tensors.size());
     for (const Tensor& tensor : saved.tensors) tensors_.emplace_back(tensor, /*is_output=*/false);
   }
@@ -44,6 +44,7 @@ class BackwardNode final : public autograd::Node {
     args.collect(name());
     args.collect(tensors_, /*is_output=*/false);
     args.collect(sizes_);
+    args.collect(scalars_);
     for (const bool needed : needs()) args.collect(needed);
   }
 
@@ -55,9 +56,11 @@ class BackwardNode final : public autograd::Node {
     compiled::PackedArgs packed;
     packed.pack(saved.tensors);
     packed.pack(saved.sizes);
-    const auto function = [backward = backward_, needs = needs()](const Tensors& grads, const auto& values) {
+    const auto function = [backward = backward_, needs = needs(), scalars = scalars_](const Tensors& grads,
+                                                                                      const auto& values) {
       compiled::PackedArgs args(values);
-      return run(backward, {grads, {args.unpack<Tensors>(), args.unpack<std::vector<SymInt>>()}, needs});
+      return run(backward,
+                 {grads, {args.unpack<Tensors>(), args.unpack<std::vector<SymInt>>(), scalars}, needs});
     };
     const auto& compiler = compiled::getPyCompilerInterface();
     const std::string bound =
@@ -77,7 +80,7 @@ class BackwardNode final : public autograd::Node {
  private:
   Saved unpack() {
     const std::lock_guard lock(mutex_);
-    Saved saved{{}, sizes_};
+    Saved saved{{}, sizes_, scalars_};
     for (const auto& tensor : tensors_) saved.tensors.push_back(tensor.unpack());
     return saved;
   }
@@ -92,6 +95,7 @@ class BackwardNode final : public autograd::Node {
   BackwardFn backward_;
   std::vector<autograd::SavedVariable> tensors_;
   std::vector<SymInt> sizes_;
+  std::vector<double> scalars_;
 };
 
 // Nodes are held by shared_ptr in torch 2.11, and by intrusive_ptr in later releases.
@@ -132,9 +136,8 @@ void History::record(at::TensorList outputs, Saved saved, BackwardFn backward) {
     for (const Tensor& output : outputs) autograd::set_history(output, node);
 }
 
-bool Backward::is_differentiated() const {
-  return autograd::compute_requires_grad(at::TensorList(grads), at::TensorList(saved.tensors)) ||
-         has_tangent(grads);
+bool is_differentiated(at::TensorList tensors) {
+  return autograd::compute_requires_grad(tensors) || has_tangent(tensors);
 }
 
 Tensor as_gradient_of(In weights, In dots) {

@@ -5,9 +5,9 @@
 // tangent is the op itself, so a derivative is a few lines, and higher orders follow by themselves.
 //
 // Note [Nonlinear derivatives]
-// An op that computes has a fused backward kernel, which has no derivative of its own. So where one is
-// needed, which `Backward::is_differentiated` tells, its backward is composed of ATen's ops instead. In
-// forward mode the op itself is.
+// An op that computes has a fused backward, which is a private op with no derivative of its own. So the
+// Autograd kernel of that op composes it of ATen's ops where `is_differentiated` says that a derivative is
+// needed. In forward mode the op itself is composed likewise.
 #pragma once
 
 #include "ops/core/registry.h"
@@ -20,6 +20,7 @@ using Tensors = std::vector<Tensor>;
 struct Saved {
   Tensors tensors;
   std::vector<SymInt> sizes;
+  std::vector<double> scalars;
 };
 
 // What an op's backward is given.
@@ -31,8 +32,7 @@ struct Backward {
   const Tensor& grad() const { return grads[0]; }
   const SymInt& size() const { return saved.sizes[0]; }
 
-  // Whether the gradients will themselves be differentiated, in either mode.
-  bool is_differentiated() const;
+  int64_t integer(size_t i) const { return saved.sizes[i].guard_int(__FILE__, __LINE__); }
 
   // The saved tensors, for a structured binding.
   template <size_t kCount>
@@ -95,6 +95,9 @@ Tensor as_gradient_of(In weights, In dots);
 
 // Zeros that take no memory.
 Tensor broadcast_zeros(In model, SymIntArrayRef shape);
+
+// Whether a result of `tensors` will be differentiated, in either mode.
+bool is_differentiated(at::TensorList tensors);
 
 // Forward mode.
 bool has_tangent(at::TensorList tensors);

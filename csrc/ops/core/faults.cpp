@@ -20,6 +20,13 @@ std::string describe(const Fault& fault) {
     case FaultKind::kMaskOverflow:
       return c10::str("the mask has ", value, " true entries, but size is ", bound);
     case FaultKind::kBinCount: return c10::str("count ", value, " is outside 0..", bound);
+    case FaultKind::kGrid:
+      return c10::str("grid ", value,
+                      " must have sizes from 1 to 65,535, and its height and width must be multiples of ",
+                      bound);
+    case FaultKind::kGridTotal: return c10::str("the grids make ", value, ", but the size given is ", bound);
+    case FaultKind::kGridTokens:
+      return c10::str("the image or video tokens do not match their grids, at flat position ", value);
   }
   return "unknown fault";
 }

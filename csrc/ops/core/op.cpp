@@ -6,6 +6,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/safe_numerics.h>
 
@@ -137,6 +138,11 @@ void Op::check_differentiable(Arg arg) const {
               " to be floating point or complex, but it is ", arg->scalar_type());
 }
 
+void Op::check_real(Arg arg) const {
+  TORCH_CHECK(arg->is_floating_point() && summable_dtype(arg->scalar_type()), *this, "expected ", arg,
+              " to be float16, bfloat16, float32 or float64, but it is ", arg->scalar_type());
+}
+
 void Op::check_weights(Arg weights, Arg rows, SymIntArrayRef shape, const char* why) const {
   check_device(weights);
   check_shape(weights, shape, why);
@@ -221,6 +227,14 @@ Tensor Op::empty(SymIntArrayRef shape, at::ScalarType dtype) const {
   if (device_.is_cuda()) return cuda::empty(C10_AS_INTARRAYREF_SLOW(shape), dtype, device_);
 #endif
   return at::empty_symint(shape, at::TensorOptions(device_).dtype(dtype));
+}
+
+Tensor Op::empty_like(const Tensor& model) const {
+#ifdef MMOPS_WITH_CUDA
+  if (device_.is_cuda() && model.is_non_overlapping_and_dense())
+    return cuda::empty_strided(model.sizes(), model.strides(), model.scalar_type(), device_);
+#endif
+  return at::empty_like(model);
 }
 
 Tensor Op::empty_rows(SymIntArrayRef leading, const Tensor& model, int64_t model_leading) const {

@@ -50,6 +50,7 @@ class Op {
   void check_labels(Arg arg) const;   // bool or any integer, on the device
   void check_summable(Arg arg) const;
   void check_differentiable(Arg arg) const;  // summable, and not an integer
+  void check_real(Arg arg) const;            // float16, bfloat16, float32 or float64
   void check_weights(Arg weights, Arg rows, SymIntArrayRef shape, const char* why) const;
   void check_key_count(Arg arg) const;
   // Before `tensor`, described as `what`, is copied from the host.
@@ -67,6 +68,8 @@ class Op {
   Axes axes(at::IntArrayRef sizes, at::IntArrayRef strides, int64_t element_bytes, Axes inner = {}) const;
 
   Tensor empty(SymIntArrayRef shape, at::ScalarType dtype) const;
+  // Dense, with the shape of `model` and the order of its strides.
+  Tensor empty_like(const Tensor& model) const;
   // Contiguous rows like those of `model`, numbered by `leading`.
   Tensor empty_rows(SymIntArrayRef leading, const Tensor& model, int64_t model_leading = 1) const;
 

@@ -48,10 +48,25 @@ std::string declare(torch::Library& library, const char* schema);
 // kernel also gets the calls that none serves, such as with None or a sparse tensor, so that its checks name
 // the cause.
 template <auto shape, auto kernel>
-void define(torch::Library& library, const char* schema) {
+std::string define(torch::Library& library, const char* schema) {
   const std::string name = declare(library, schema);
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, TORCH_FN(*shape)));
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*kernel)));
+  return name;
+}
+
+// The same, with its Autograd kernel.
+template <auto shape, auto kernel, auto autograd>
+void define(torch::Library& library, const char* schema) {
+  library.impl(define<shape, kernel>(library, schema).c_str(),
+               torch::dispatch(c10::DispatchKey::Autograd, TORCH_FN(*autograd)));
+}
+
+// The same, for an op with no derivative.
+template <auto shape, auto kernel>
+void define_discrete(torch::Library& library, const char* schema) {
+  library.impl(define<shape, kernel>(library, schema).c_str(),
+               torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }
 
 // Bumps the versions of the arguments that an op writes. Without it their gradients would be silently wrong.

@@ -1,0 +1,16 @@
+// The instances of `ForEach` for positions.
+#include "common/positions/patch_steps.h"
+#include "common/positions/token_steps.h"
+#include "cpu/map/for_each.h"
+
+namespace mmops::cpu {
+
+template void run(const ForEach<SumGrids>&, const Context&);
+template void run(const ForEach<PatchPositions>&, const Context&);
+template void run(const ForEach<PatchInterpolation>&, const Context&);
+template void run(const ForEach<FrameOffsets>&, const Context&);
+template void run(const ForEach<WindowOrder>&, const Context&);
+template void run(const ForEach<CursorAdvances>&, const Context&);
+template void run(const ForEach<TokenPositions>&, const Context&);
+
+}  // namespace mmops::cpu

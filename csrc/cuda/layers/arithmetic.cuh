@@ -1,0 +1,45 @@
+// What the layer kernels share.
+#pragma once
+
+#include "cuda/primitives/launch.cuh"
+#include "cuda/primitives/vec.cuh"
+
+namespace mmops::cuda {
+
+// For elements of type T. The hardware's exponential is exact enough for a result of 16 bits.
+template <class T>
+struct Math {
+  using Real = Accumulator<T>;
+
+  __device__ static Real exp(Real x) {
+    if constexpr (sizeof(T) == 2) return __expf(x);
+    return ::exp(x);
+  }
+  __device__ static Real erf(Real x) { return ::erf(x); }
+};
+
+// Calls `f` with the largest vector size that has kernels and is at most `size`, as a compile-time constant.
+// Half vectors serve the 16-bit rows that are aligned to 8 bytes: heads of 72, or a width of 3,420.
+template <class T, class F>
+void with_vector_size(int size, F f) {
+  constexpr int kFull = kVecBytes / sizeof(T);
+  if constexpr (kIsTuned<T>)
+    if (size >= kFull) return f(std::integral_constant<int, kFull>{});
+  if constexpr (sizeof(T) == 2)
+    if (size >= kFull / 2) return f(std::integral_constant<int, kFull / 2>{});
+  f(std::integral_constant<int, 1>{});
+}
+
+// Loads kSize elements as accumulators, in as many accesses as they take.
+template <class T, int kSize>
+__device__ __forceinline__ void load_widened(const char* address, Accumulator<T> (&values)[kSize]) {
+  constexpr int kPerAccess = min<int>(kSize, kVecBytes / sizeof(T));
+#pragma unroll
+  for (int first = 0; first < kSize; first += kPerAccess) {
+    const auto vec = Vec<T, kPerAccess>::load_from(address + first * sizeof(T));
+#pragma unroll
+    for (int i = 0; i < kPerAccess; ++i) values[first + i] = vec[i];
+  }
+}
+
+}  // namespace mmops::cuda

@@ -1,0 +1,133 @@
+#include "ops/core/precompiled.h"
+
+#include "ops/layers/class_blocks.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/sum.h>
+
+#include "common/layers/cross_entropy.h"
+
+namespace mmops {
+namespace {
+
+// With 151,936 classes of 16 bits, all logits are kept up to 5,300 rows. Keeping none makes four products of
+// three.
+constexpr int64_t kKeptBytes = int64_t(1536) << 20;
+// Each block adds to the whole gradient of the input, so there should be few.
+constexpr int64_t kBlockBytes = int64_t(256) << 20;
+// Blocks are whole tiles of a matrix product, and so also whole vectors.
+constexpr int64_t kTileClasses = 256;
+
+class Blocks {
+ public:
+  struct Block {
+    LogitBlock logits;
+    Tensor matrix;  // the same memory
+    bool is_kept;
+  };
+
+  Blocks(const Op& op, const LinearHead& head, const Tensor& kept)
+      : op_(op), head_(head), kept_(kept), rows_(head.input.size(0)), classes_(head.weight.size(0)) {
+    const int64_t tiles = ceil_div(classes_, kTileClasses);
+    const int64_t most =
+        std::max<int64_t>(kBlockBytes / (rows_ * kTileClasses * head.input.element_size()), 1);
+    width_ = ceil_div(tiles, ceil_div(tiles, most)) * kTileClasses;
+  }
+
+  template <class F>
+  void for_each(F f) {
+    for (int64_t first = 0; first < classes_; first += width_) {
+      const int64_t width = std::min(width_, classes_ - first), pitch = round_up(width, kTileClasses);
+      const bool is_kept = rows_ * (first + pitch) <= kept_.numel();
+      const Tensor matrix =
+          is_kept ? kept_.as_strided({rows_, width}, {pitch, 1}, kept_.storage_offset() + rows_ * first)
+                  : spare(width, pitch);
+      f(Block{{bytes_of(matrix), rows_, pitch, first, width, classes_, dtype_of(matrix), head_.softcap,
+               op_.indices(head_.target), head_.ignore_index},
+              matrix,
+              is_kept});
+    }
+  }
+
+  // A matrix that lasts until the next block.
+  Tensor spare(int64_t width, int64_t pitch) {
+    if (!spare_.defined()) spare_ = op_.empty({rows_ * width_}, head_.input.scalar_type());
+    return spare_.as_strided({rows_, width}, {pitch, 1});
+  }
+
+  void multiply_out(const Block& block) const {
+    Tensor out = block.matrix;
+    const Tensor weight = part(head_.weight, block).t();
+    head_.bias.defined() ? at::addmm_out(out, part(head_.bias, block), head_.input, weight)
+                         : at::mm_out(out, head_.input, weight);
+  }
+
+  static Tensor part(const Tensor& by_class, const Block& block) {
+    return by_class.narrow(0, block.logits.first, block.logits.width);
+  }
+
+ private:
+  const Op& op_;
+  const LinearHead& head_;
+  const Tensor& kept_;
+  int64_t rows_, classes_, width_;
+  Tensor spare_;
+};
+
+// sum += a @ b, where `sum` may be wider than the other two. Only cuBLAS has such a product.
+void add_product(Tensor& sum, const Tensor& a, const Tensor& b) {
+  if (sum.scalar_type() == a.scalar_type())
+    sum.addmm_(a, b);
+  else if (sum.is_cuda())
+    at::addmm_out(sum, sum, a, b, sum.scalar_type());
+  else
+    sum.add_(a.mm(b));
+}
+
+}  // namespace
+
+SymInt kept_logits(const LinearHead& head) {
+  const SymInt padded_classes = (head.weight.sym_size(0) + (kTileClasses - 1)) / kTileClasses * kTileClasses;
+  return (head.input.sym_size(0) * padded_classes).min(kKeptBytes / int64_t(head.input.element_size()));
+}
+
+void class_losses(const Op& op, const LinearHead& head, const Tensor& losses, const Tensor& sums,
+                  const Tensor& kept) {
+  const Backend backend = op.open();
+  if (losses.numel() == 0) return;
+  Blocks blocks(op, head, kept);
+  blocks.for_each([&](const Blocks::Block& block) {
+    blocks.multiply_out(block);
+    backend.run(ClassLosses{block.logits, bytes_of(sums), bytes_of(losses)});
+  });
+}
+
+void class_gradients(const Op& op, const LinearHead& head, const Tensor& grad, const Tensor& sums,
+                     const Tensor& kept, const Tensor& input_grad, const Tensor& weight_grad,
+                     const Tensor& bias_grad) {
+  const Backend backend = op.open();
+  if (grad.numel() == 0) {
+    for (const Tensor& gradient : {weight_grad, bias_grad})
+      if (gradient.defined()) gradient.zero_();
+    return;
+  }
+  Tensor input_sum;
+  if (input_grad.defined())
+    input_sum = op.empty(input_grad.sym_sizes(), at::toOpMathType(input_grad.scalar_type())).zero_();
+  Blocks blocks(op, head, kept);
+  blocks.for_each([&](const Blocks::Block& block) {
+    if (!block.is_kept) blocks.multiply_out(block);
+    // Kept logits are not overwritten: the graph may be retained.
+    const Tensor errors = blocks.spare(block.logits.width, block.logits.pitch);
+    backend.run(ClassGradients{block.logits, bytes_of(sums), bytes_of(grad), bytes_of(errors)});
+    if (input_sum.defined()) add_product(input_sum, errors, Blocks::part(head.weight, block));
+    if (Tensor part; weight_grad.defined())
+      at::mm_out(part = Blocks::part(weight_grad, block), errors.t(), head.input);
+    if (Tensor part; bias_grad.defined()) at::sum_out(part = Blocks::part(bias_grad, block), errors, 0);
+  });
+  if (input_sum.defined()) input_grad.copy_(input_sum);
+}
+
+}  // namespace mmops

@@ -1,0 +1,191 @@
+// linear_cross_entropy: a composite over a private op that gives each row's loss. See Note [Class blocks] and
+// Note [Nonlinear derivatives].
+#include "ops/core/precompiled.h"
+
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/linear.h>
+#include <ATen/ops/where.h>
+
+#include "ops/layers/class_blocks.h"
+#include "ops/layers/operands.h"
+
+namespace mmops {
+namespace {
+
+// Forward: the losses, the sums and the kept logits. Backward: three gradients, each empty if it is not
+// wanted.
+using Three = std::tuple<Tensor, Tensor, Tensor>;
+using Wanted = std::array<bool, 3>;
+
+const Call<Three(In input, In weight, OptionalIn bias, In target, int64_t ignore_index, double softcap,
+                 bool keep)>
+    losses_op{"_class_losses"};
+const Call<Three(In grad, In input, In weight, OptionalIn bias, In target, In sums, In kept,
+                 int64_t ignore_index, double softcap, Wanted wanted)>
+    gradients_op{"_class_gradients"};
+
+Op checked(In input, In weight, OptionalIn bias, In target, int64_t dims) {
+  const Op op("linear_cross_entropy", {"input", input});
+  op.check_real({"input", input});
+  op.check_dim({"input", input}, 1);
+  op.check_dim({"input", input}, dims, dims);
+  op.check_same_rows({"linear_weight", weight}, {"input", input}, 1, dims - 1);
+  TORCH_SYM_CHECK(weight.sym_size(0).sym_gt(0), op,
+                  "expected linear_weight to have at least one class, but it has none");
+  if (given(bias)) {
+    op.check_device({"linear_bias", *bias});
+    op.check_same_dtype({"linear_bias", *bias}, {"input", input});
+    op.check_shape({"linear_bias", *bias}, weight.sym_size(0), "an entry for each class");
+  }
+  op.check_indices({"target", target});
+  op.check_shape({"target", target}, input.sym_sizes().slice(0, dims - 1), "an entry for each row of input");
+  op.check_key_count({"target", target});
+  return op;
+}
+
+Three losses_shape(In input, In weight, OptionalIn bias, In target, int64_t, double, bool keep) {
+  const Op op = checked(input, weight, bias, target, 2);
+  const at::ScalarType wide = at::toOpMathType(input.scalar_type());
+  return {op.empty(input.sym_size(0), wide), op.empty({input.sym_size(0), 2}, wide),
+          op.empty(keep ? kept_logits({input, weight, {}, target}) : 0, input.scalar_type())};
+}
+
+Three losses(In input, In weight, OptionalIn bias, In target, int64_t ignore_index, double softcap,
+             bool keep) {
+  const auto [losses, sums, kept] = losses_shape(input, weight, bias, target, ignore_index, softcap, keep);
+  class_losses(Op("linear_cross_entropy", {"input", input}),
+               {input, weight, value_of(bias), target, ignore_index, softcap}, losses, sums, kept);
+  return {losses, sums, kept};
+}
+
+Three gradients_shape(In grad, In input, In weight, OptionalIn bias, In target, In sums, In kept, int64_t,
+                      double, Wanted wanted) {
+  const Op op = checked(input, weight, bias, target, 2);
+  for (const Arg arg : {Arg{"grad", grad}, {"sums", sums}, {"kept", kept}}) op.check_device(arg);
+  op.check_shape({"grad", grad}, input.sym_size(0), "an entry for each row");
+  op.check_shape({"sums", sums}, {input.sym_size(0), 2}, "two for each row");
+  op.check_same_dtype({"sums", sums}, {"grad", grad});
+  op.check_same_dtype({"kept", kept}, {"input", input});
+  TORCH_CHECK(grad.scalar_type() == at::toOpMathType(input.scalar_type()), op,
+              "expected grad to have the dtype of the losses");
+  const auto gradient = [&](bool is_wanted, SymIntArrayRef shape) {
+    return is_wanted ? op.empty(shape, input.scalar_type()) : op.empty({0}, input.scalar_type());
+  };
+  return {gradient(wanted[0], input.sym_sizes()), gradient(wanted[1], weight.sym_sizes()),
+          gradient(wanted[2], weight.sym_size(0))};
+}
+
+Three gradients(In grad, In input, In weight, OptionalIn bias, In target, In sums, In kept,
+                int64_t ignore_index, double softcap, Wanted wanted) {
+  const auto [input_grad, weight_grad, bias_grad] =
+      gradients_shape(grad, input, weight, bias, target, sums, kept, ignore_index, softcap, wanted);
+  // Kept logits that are not as the forward left them are computed again.
+  const bool is_usable = kept.is_contiguous() && reinterpret_cast<uintptr_t>(bytes_of(kept)) % kVecBytes == 0;
+  class_gradients(Op("linear_cross_entropy", {"input", input}),
+                  {input, weight, value_of(bias), target, ignore_index, softcap}, grad.contiguous(),
+                  sums.contiguous(), is_usable ? kept : kept.new_empty({0}),
+                  wanted[0] ? input_grad : Tensor(), wanted[1] ? weight_grad : Tensor(),
+                  wanted[2] ? bias_grad : Tensor());
+  return {input_grad, weight_grad, bias_grad};
+}
+
+// All the logits at once, in ATen's ops.
+Tensor capped_logits(In input, In weight, OptionalIn bias, double softcap) {
+  const Tensor logits = widened(at::linear(input, weight, bias));
+  return softcap == 0 ? logits : logits.div(softcap).tanh().mul(softcap);
+}
+
+// [N, 1], with class 0 in place of `ignore_index`.
+Tensor classes_of(In target, int64_t ignore_index) {
+  return at::where(target.ne(ignore_index), target.to(at::kLong), 0).unsqueeze(1);
+}
+
+Three losses_autograd(In input, In weight, OptionalIn optional_bias, In target, int64_t ignore_index,
+                      double softcap, bool keep) {
+  const Tensor bias = value_of(optional_bias);
+  if (has_tangent({input, weight, bias})) {
+    const Tensor picked = capped_logits(input, weight, optional_bias, softcap)
+                              .log_softmax(1)
+                              .gather(1, classes_of(target, ignore_index));
+    return {at::where(target.ne(ignore_index), picked.squeeze(1).neg(), 0), input.new_empty({0}),
+            input.new_empty({0})};
+  }
+  const auto [losses, sums, kept] =
+      below_autograd(losses_op, input, weight, optional_bias, target, ignore_index, softcap, keep);
+  if (History history{"MmopsClassLossesBackward", {input, weight, bias}})
+    history.record(losses, {{input, weight, bias, target, sums, kept}, {ignore_index}, {softcap}},
+                   [](const Backward& b) -> Tensors {
+                     const auto [input, weight, bias, target, sums, kept] = b.tensors<6>();
+                     const auto [input_grad, weight_grad, bias_grad] =
+                         gradients_op(b.grad(), input, weight, bias, target, sums, kept, b.integer(0),
+                                      b.saved.scalars[0], {b.needs[0], b.needs[1], b.needs[2]});
+                     return {b.needs[0] ? input_grad : Tensor(), b.needs[1] ? weight_grad : Tensor(),
+                             b.needs[2] ? bias_grad : Tensor()};
+                   });
+  return {losses, sums, kept};
+}
+
+Three gradients_autograd(In grad, In input, In weight, OptionalIn bias, In target, In sums, In kept,
+                         int64_t ignore_index, double softcap, Wanted wanted) {
+  if (!is_differentiated({grad, input, weight, value_of(bias)}))
+    return below_autograd(gradients_op, grad, input, weight, bias, target, sums, kept, ignore_index, softcap,
+                          wanted);
+  const Tensor logits = capped_logits(input, weight, bias, softcap),
+               classes = classes_of(target, ignore_index);
+  Tensor errors = logits.softmax(1).sub(logits.new_zeros_symint(logits.sym_sizes()).scatter(1, classes, 1));
+  if (softcap != 0) errors = errors.mul(logits.div(softcap).square().neg().add(1));
+  errors = errors.mul(at::where(target.ne(ignore_index), grad, 0).unsqueeze(1)).to(input.scalar_type());
+  const Tensor none = input.new_empty({0});
+  return {wanted[0] ? errors.mm(weight) : none, wanted[1] ? errors.t().mm(input) : none,
+          wanted[2] ? errors.sum(0) : none};
+}
+
+// As autocast does for `F.linear`.
+Tensor autocast(In tensor) {
+  if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return tensor;
+  const c10::DeviceType device = tensor.device().type();
+  return at::autocast::is_autocast_enabled(device)
+             ? at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device)
+             : tensor;
+}
+
+Tensor linear_cross_entropy(In given_input, In given_weight, In target, OptionalIn given_bias,
+                            std::string_view reduction, int64_t ignore_index, std::optional<double> softcap) {
+  const Op op("linear_cross_entropy", {"input", given_input});
+  op.check_device({"linear_weight", given_weight});
+  if (given(given_bias)) op.check_device({"linear_bias", *given_bias});
+  TORCH_CHECK(reduction == "mean" || reduction == "sum" || reduction == "none", op,
+              "expected reduction to be 'mean', 'sum' or 'none', but it is '", reduction, "'");
+  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), op,
+              "expected softcap to be positive and finite, but it is ", *softcap);
+  const Tensor input = autocast(given_input), weight = autocast(given_weight),
+               bias = autocast(value_of(given_bias));
+  checked(input, weight, bias, target, input.dim());
+
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const Tensor targets = target.reshape_symint(target.sym_numel());
+  const Tensor losses = std::get<0>(losses_op(input.reshape_symint({target.sym_numel(), input.sym_size(-1)}),
+                                              weight, bias, targets, ignore_index, softcap.value_or(0),
+                                              is_differentiated({input, weight, bias})));
+  if (reduction == "none") return losses.view_symint(target.sym_sizes());
+  return reduction == "sum" ? losses.sum() : losses.sum().div(targets.ne(ignore_index).sum());
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(mmops, library) {
+  define_composite<linear_cross_entropy>(
+      library,
+      "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, "
+      "str reduction=\"mean\", int ignore_index=-100, float? softcap=None) -> Tensor");
+  define<losses_shape, losses, losses_autograd>(
+      library,
+      "_class_losses(Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
+      "float softcap, bool keep) -> (Tensor losses, Tensor sums, Tensor kept)");
+  define<gradients_shape, gradients, gradients_autograd>(
+      library,
+      "_class_gradients(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor sums, "
+      "Tensor kept, int ignore_index, float softcap, bool[3] wanted) -> (Tensor, Tensor, Tensor)");
+}
+
+}  // namespace mmops

@@ -1,0 +1,74 @@
+// What the layer ops share: viewing their tensors for a kernel, and widening them for a composed derivative.
+#pragma once
+
+#include <ATen/OpMathType.h>
+
+#include <numeric>
+
+#include "common/layers/row_space.h"
+#include "ops/core/autograd.h"
+
+namespace mmops {
+
+// The rows of `tensors`, in the order in which the first has them in memory. That one must have elements. The
+// others may be undefined, and broadcast against it in all but their last dimension.
+template <int kCount>
+RowSpace<kCount> row_space(const Op& op, const std::array<const Tensor*, kCount>& tensors) {
+  const at::IntArrayRef sizes = tensors[0]->sizes(), leading_strides = tensors[0]->strides();
+  const auto stride = [&](const Tensor& tensor, int64_t dim) -> int64_t {
+    if (!tensor.defined()) return 0;
+    const int64_t own = dim - int64_t(sizes.size()) + tensor.dim();
+    return own < 0 || tensor.sizes()[own] == 1 ? 0 : tensor.strides()[own] * tensor.element_size();
+  };
+  RowSpace<kCount> space{};
+  space.columns = sizes.back();
+  space.rows = tensors[0]->numel() / space.columns;
+  for (int i = 0; i < kCount; ++i) {
+    space.first.of[i] = tensors[i]->defined() ? bytes_of(*tensors[i]) : nullptr;
+    space.column_strides[i] = stride(*tensors[i], sizes.size() - 1);
+  }
+
+  c10::DimVector dims(sizes.size() - 1);
+  std::iota(dims.begin(), dims.end(), 0);
+  std::sort(dims.begin(), dims.end(),
+            [&](int64_t a, int64_t b) { return leading_strides[a] < leading_strides[b]; });
+  for (const int64_t dim : dims) {
+    if (sizes[dim] == 1) continue;
+    typename RowSpace<kCount>::Axis axis{{sizes[dim], space.rows}},
+        *inner = space.rank > 0 ? &space.axes[space.rank - 1] : nullptr;
+    bool merges = inner;
+    for (int i = 0; i < kCount; ++i) {
+      axis.strides[i] = stride(*tensors[i], dim);
+      merges = merges && axis.strides[i] == inner->extent.divisor() * inner->strides[i];
+    }
+    if (merges) {
+      inner->extent = {inner->extent.divisor() * sizes[dim], space.rows};
+      continue;
+    }
+    TORCH_CHECK(space.rank < space.kMaxAxes, op, "the leading dimensions of shape ", sizes,
+                " do not merge into ", space.kMaxAxes, " or fewer; make the inputs contiguous");
+    space.axes[space.rank++] = axis;
+  }
+  return space;
+}
+
+// `tensor` in the dtype that kernels compute in.
+inline Tensor widened(In tensor) {
+  return tensor.defined() ? tensor.to(at::toOpMathType(tensor.scalar_type())) : tensor;
+}
+
+// Whether `other`, which is in the dtype of `x` or float32, is the wider of the two.
+inline bool is_float32_beside(In other, In x) {
+  return other.defined() && other.scalar_type() != x.scalar_type();
+}
+
+inline void check_dtype_beside(const Op& op, Arg other, Arg x) {
+  op.check_device(other);
+  const bool may_be_wider = x->element_size() == 2;
+  TORCH_CHECK(
+      other->scalar_type() == x->scalar_type() || (may_be_wider && other->scalar_type() == at::kFloat), op,
+      "expected ", other, " to have the dtype of ", x, ", ", x->scalar_type(),
+      may_be_wider ? ", or float32" : "", ", but it has ", other->scalar_type());
+}
+
+}  // namespace mmops

@@ -1,0 +1,85 @@
+"""What a transformer computes between its matrix products.
+
+These take float16, bfloat16, float32 and float64, compute in at least float32 and round once.
+"""
+
+import torch
+from torch import Tensor
+
+from torch_mmops import _batching
+
+# Looked up once: decoding is bound by the host.
+_rotary, _rms_norm = torch.ops.mmops.rotary, torch.ops.mmops.rms_norm
+_gated_activation = torch.ops.mmops.gated_activation
+
+
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
+    """Returns `x * cos + turned(x) * sin` on the first `cos.shape[-1]` channels, and copies the rest.
+
+    `turned` maps the two halves `(a, b)` of those channels to `(-b, a)`. The result has the dtype of `x` and the
+    order of its strides.
+
+    Args:
+        x: `[..., D]`. A transposed view, or a slice of a fused projection, is not copied first.
+        cos: `[..., R]` for an even R of at most D, broadcast against `x`. In the dtype of `x`, or float32 beside
+            a 16-bit `x`.
+        sin: like `cos`.
+        interleaved: `turned` maps each pair of neighbouring channels instead.
+    """
+    return _rotary(x, cos, sin, interleaved)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0) -> Tensor:
+    """Returns `x / sqrt(mean(x^2) + eps) * (offset + weight)` over the last dimension, in the dtype of `x`.
+
+    Args:
+        x: `[..., H]`.
+        weight: `[H]`, in the dtype of `x`, or float32 beside a 16-bit `x`. Without it there is no factor.
+        eps: added to the mean.
+        offset: 1 for Gemma's norm.
+    """
+    return _rms_norm(x, weight, eps, offset)
+
+
+def gated_activation(gate: Tensor, up: Tensor | None = None, activation: str = "silu") -> Tensor:
+    """Returns `activation(gate) * up`. It saves only its inputs for backward.
+
+    Args:
+        gate: `[..., I]`; or, without `up`, `[..., 2 * I]` with the gate in its first half and `up` in its second.
+        up: like `gate`.
+        activation: "silu", "gelu", "gelu_tanh", "quick_gelu" or "sigmoid".
+    """
+    return _gated_activation(gate, up, activation)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int = -100,
+    softcap: float | None = None,
+) -> Tensor:
+    """Returns `F.cross_entropy(F.linear(input, linear_weight, linear_bias), target)` in bounded memory.
+
+    The loss is float32, or float64 for float64. Under autocast the inputs are cast as for `F.linear`.
+
+    Args:
+        input: `[..., H]`. Ignored rows cost as much as the others, so drop them first.
+        linear_weight: `[V, H]`.
+        target: `[...]`, int32 or int64. One outside `0..V - 1`, other than `ignore_index`, is a fault.
+        linear_bias: `[V]`.
+        reduction: "mean", "sum" or "none". A mean of nothing is NaN, with gradients of zero.
+        ignore_index: the target of rows that have no loss.
+        softcap: c, to use `c * tanh(logits / c)`.
+    """
+    return torch.ops.mmops.linear_cross_entropy(
+        input, linear_weight, target, linear_bias, reduction, ignore_index, softcap
+    )
+
+
+_batching.register("rotary", "_rotary_transposed", "rms_norm", leading=("x",))
+_batching.register("gated_activation", leading=("gate", "up"))
+_batching.register("_rms_norm_backward", "_gated_activation_backward", "_class_losses", "_class_gradients")
+_batching.register_composite("linear_cross_entropy")
