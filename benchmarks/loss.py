@@ -68,7 +68,6 @@ def run(inductor: bool) -> list[dict[str, Any]]:
     torch.manual_seed(0)
     results = list(map(measure, MOST_GB))
     for result in results:
-        print(
-            f"{result['name']}: {report.figures(result['ms'])} ms; {report.figures(result['peak_gb'])} GB: {report.verdict(result['missed'])}"
-        )
+        ms, gb = report.figures(result["ms"]), report.figures(result["peak_gb"])
+        print(f"{result['name']}: {ms} ms; {gb} GB: {report.verdict(result['missed'])}")
     return results

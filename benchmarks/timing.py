@@ -2,6 +2,7 @@
 
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -62,3 +63,12 @@ def copy_time(traffic: int, device: str) -> float:
     eager = call_time(lambda: target.copy_(source), device)
     # A captured copy becomes a memcpy node, which may be the slower of the two.
     return min(eager, device_time(lambda: target.copy_(source))) if device == "cuda" else eager
+
+
+def count_syncs(call: Callable[[], Any]) -> int:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        call()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)

@@ -3,8 +3,6 @@
 A step is forward, backward and fused AdamW, all in bfloat16. Each row of a batch is half image and half text.
 """
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from benchmarks import experts, report
 from benchmarks.memory import peak_bytes
-from benchmarks.timing import call_time
+from benchmarks.timing import call_time, count_syncs
 from torch_mmops.transformers import patch, unpatch
 
 DEPTH = 4  # of the language model and of the vision tower
@@ -47,15 +45,6 @@ def make_batch(config: Any, rows: int) -> dict[str, Tensor]:
         "image_grid_thw": torch.tensor([[1, GRID, GRID]] * rows),
         **dict.fromkeys(["mm_token_type_ids", *["moe_mm_token_type_ids"] * is_ernie], is_image.int()),
     }
-
-
-def count_syncs(call: Callable[[], Any]) -> int:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        call()
-        torch.cuda.set_sync_debug_mode("default")
-    return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
 def measure(model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, Tensor]) -> dict[str, Any]:

@@ -32,6 +32,9 @@ def on_grids(text=None, vision=None, **options):
         "text_config": TEXT | {"rope_parameters": rope} | (text or {}),
         "vision_config": tower | (vision or {}),
         "video_token_id": VIDEO,
+        "vision_start_token_id": IMAGE_START,
+        "image_start_token_id": IMAGE_START,
+        "video_start_token_id": VIDEO_START,
         **options,
     }
 
@@ -81,10 +84,10 @@ def model(name, device, dtype=torch.float32, text=None, **options):
     return built.to(device)
 
 
-def stock_and_patched(*args, **options):
+def stock_and_patched(*args, skip_padding=False, skip_logits=False, **options):
     stock = model(*args, **options)
     patched = copy.deepcopy(stock)
-    patch(patched)
+    patch(patched, skip_padding=skip_padding, skip_logits=skip_logits)
     return stock, patched
 
 

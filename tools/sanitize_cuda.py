@@ -1,6 +1,7 @@
 """Runs the CUDA tests under compute-sanitizer, and fails on any report.
 
-Other arguments go to pytest: `tests/generic/test_garbage.py` chooses tests, and `-n 8` spreads them over processes.
+Other arguments go to pytest: `tests/generic/test_garbage.py` chooses tests, and `-n 8` spreads them over
+processes.
 """
 
 import argparse

@@ -16,13 +16,13 @@ _gated_activation = torch.ops.mmops.gated_activation
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Returns `x * cos + turned(x) * sin` on the first `cos.shape[-1]` channels, and copies the rest.
 
-    `turned` maps the two halves `(a, b)` of those channels to `(-b, a)`. The result has the dtype of `x` and the
-    order of its strides.
+    `turned` maps the two halves `(a, b)` of those channels to `(-b, a)`. The result has the dtype of `x` and
+    the order of its strides.
 
     Args:
         x: `[..., D]`. A transposed view, or a slice of a fused projection, is not copied first.
-        cos: `[..., R]` for an even R of at most D, broadcast against `x`. In the dtype of `x`, or float32 beside
-            a 16-bit `x`.
+        cos: `[..., R]` for an even R of at most D, broadcast against `x`. In the dtype of `x`, or float32
+            beside a 16-bit `x`.
         sin: like `cos`.
         interleaved: `turned` maps each pair of neighbouring channels instead.
     """
@@ -45,7 +45,8 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, activation: str = "
     """Returns `activation(gate) * up`. It saves only its inputs for backward.
 
     Args:
-        gate: `[..., I]`; or, without `up`, `[..., 2 * I]` with the gate in its first half and `up` in its second.
+        gate: `[..., I]`; or, without `up`, `[..., 2 * I]` with the gate in its first half and `up` in its
+            second.
         up: like `gate`.
         activation: "silu", "gelu", "gelu_tanh", "quick_gelu" or "sigmoid".
     """

@@ -1,8 +1,9 @@
 """Positions of patches and tokens, computed on the device from the images' and videos' grids.
 
-`grids` is an integer `[N, 3]`: each one's frames, and their height and width in patches. A *cell* is a square of
-`merge_size` by `merge_size` patches, which becomes one token. Patches are in transformers' order: frame by frame,
-cell by cell, and row by row within a cell. A grid that cells do not tile is a fault, as is a wrong `size`.
+`grids` is an integer `[N, 3]`: each one's frames, and their height and width in patches. A *cell* is a square
+of `merge_size` by `merge_size` patches, which becomes one token. Patches are in transformers' order: frame by
+frame, cell by cell, and row by row within a cell. A grid that cells do not tile is a fault, as is a wrong
+`size`.
 """
 
 import torch
@@ -17,7 +18,8 @@ def _read(counts: Tensor) -> int:
 
 
 def patch_positions(grids: Tensor, size: int | None = None, merge_size: int = 2) -> Tensor:
-    """Returns each patch's row and column in its frame, int64 `[size, 2]`, for a vision tower's rotary tables.
+    """Returns each patch's row and column in its frame, int64 `[size, 2]`, for a vision tower's rotary
+    tables.
 
     Args:
         grids: `[N, 3]`.
@@ -30,7 +32,8 @@ def patch_positions(grids: Tensor, size: int | None = None, merge_size: int = 2)
 def patch_interpolation(
     grids: Tensor, side: int, size: int | None = None, merge_size: int = 2
 ) -> tuple[Tensor, Tensor]:
-    """Returns how to resize a square table of position embeddings to each frame, bilinearly with aligned corners.
+    """Returns how to resize a square table of position embeddings to each frame, bilinearly with aligned
+    corners.
 
     Each patch gets four rows of the table and their weights: int64 and float32, both `[size, 4]`.
 
@@ -61,7 +64,8 @@ def window_order(
     """Returns the cells in the order of their windows, and the first patch of each window in that order.
 
     The first is int64, with an entry for each cell. The second is int32 `[windows + 1]`: the `cu_seqlens` of
-    attention within windows. Windows tile each frame from its top left corner, and are cut short at its edges.
+    attention within windows. Windows tile each frame from its top left corner, and are cut short at its
+    edges.
 
     Args:
         grids: `[N, 3]`.
@@ -90,8 +94,9 @@ def mrope_positions(
     """Returns multimodal RoPE's position ids, int64 `[3, B, S]`, and their deltas, int64 `[B, 1]`.
 
     Text counts up in all three. An image or a video adds its time, row and column to the position at which it
-    starts, and what follows it starts its longer side later. Padding gets 0. A row's delta is its largest position
-    plus 1, less its number of real tokens. Tokens that do not fill their grids are a fault; grids may be left over.
+    starts, and what follows it starts its longer side later. Padding gets 0. A row's delta is its largest
+    position plus 1, less its number of real tokens. Tokens that do not fill their grids are a fault; grids
+    may be left over.
 
     Args:
         token_types: `[B, S]`: 0 for text, 1 for an image's tokens, 2 for a video's, and negative for padding.

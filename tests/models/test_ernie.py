@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -7,7 +5,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch_mmops.transformers import patch
 
 import tiny_models
-from helpers import capture
+from helpers import capture, count_syncs
 from tiny_models import ERNIE, stock_and_patched, with_gradients
 
 MIXES = ["mixed", "text", "image", "none"]
@@ -123,15 +121,16 @@ def test_one_sync_for_all_layers(cuda):
     model = stock_and_patched(ERNIE, cuda, torch.bfloat16)[1].model.language_model
     batch = tiny_models.batch(ERNIE, cuda)
 
-    def count_syncs(types):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            model(batch["input_ids"], None, None, types, use_cache=False).last_hidden_state.sum().backward()
-            torch.cuda.set_sync_debug_mode("default")
-        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+    def syncs(types):
+        return count_syncs(
+            lambda: (
+                model(batch["input_ids"], None, None, types, use_cache=False)
+                .last_hidden_state.sum()
+                .backward()
+            )
+        )
 
-    assert count_syncs(batch["moe_mm_token_type_ids"]) == count_syncs(None) + 1
+    assert syncs(batch["moe_mm_token_type_ids"]) == syncs(None) + 1
 
 
 def test_a_block_alone():
@@ -141,6 +140,7 @@ def test_a_block_alone():
         "text_moe.experts",
         "vision_moe",
         "vision_moe.experts",
+        "shared_experts",
     ]
 
 
@@ -151,7 +151,7 @@ def test_every_module_is_called_as_in_stock(mix):
         for name, module in block_of(model).named_modules():
             module.register_forward_pre_hook(lambda *_, name=name: seen.append(name))
         model(**with_mix(tiny_models.batch(ERNIE, "cpu"), mix))
-        return seen
+        return sorted(seen)
 
     stock, patched = map(calls, stock_and_patched(ERNIE, "cpu"))
     assert patched == stock

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 import torch_mmops as mm
 from torch_mmops.transformers import experts
-from torch_mmops.transformers.patching import Method, Patch, patches_of
+from torch_mmops.transformers.patching import Method, Patch, by_name, patches_of
 
-_TYPES, _TYPES_POSITION = "moe_mm_token_type_ids", 3  # in the text model's forward
+_TYPES = "moe_mm_token_type_ids"
 _SIDES = "_mmops_sides"
 
 
@@ -47,11 +47,8 @@ def _with_sides(types: Tensor | None) -> Tensor | None:
 
 def _text_forward(stock: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Reads the sides once for all layers. They ride on a copy of the types, so no module holds state."""
-    if len(args) > _TYPES_POSITION:
-        args = *args[:_TYPES_POSITION], _with_sides(args[_TYPES_POSITION]), *args[_TYPES_POSITION + 1 :]
-    elif _TYPES in kwargs:
-        kwargs[_TYPES] = _with_sides(kwargs[_TYPES])
-    return stock(model, *args, **kwargs)
+    kwargs = by_name(model, args, kwargs)
+    return stock(model, **kwargs | {_TYPES: _with_sides(kwargs.get(_TYPES))})
 
 
 def _bank_forward(
@@ -113,6 +110,6 @@ def _block_forward(
     return out if shared is None else out + shared, logits
 
 
-BANK = Patch("ERNIE bank", wraps={"forward": _bank_forward}, forward_uses=("gate", "experts"))
-BLOCK = Patch("ERNIE block", {"forward": _block_forward})
-TEXT_MODEL = Patch("ERNIE text model", wraps={"forward": _text_forward}, forward_uses=(_TYPES,))
+BANK = Patch("ERNIE bank", ("experts",), wraps={"forward": _bank_forward}, forward_uses=("gate", "experts"))
+BLOCK = Patch("ERNIE block", ("experts",), {"forward": _block_forward}, must_fit=True)
+TEXT_MODEL = Patch("ERNIE text model", ("experts",), wraps={"forward": _text_forward}, forward_uses=(_TYPES,))

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _grouped_mm
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate, _grouped_mm
 
 import torch_mmops as mm
+from torch_mmops.transformers.layers import activation_of
 from torch_mmops.transformers.patching import Method, Patch
 
 NAME = "mmops"
@@ -48,6 +49,15 @@ def _by_row(experts: Any, function: Callable[[Tensor], Tensor], rows: Tensor, pl
     return mm.masked_zero_rows(function(mm.masked_zero_rows(rows, is_unused)), is_unused)
 
 
+def _activate(experts: Any, rows: Tensor, plan: mm.RoutePlan) -> Tensor:
+    if not experts.has_gate:
+        return _by_row(experts, experts.act_fn, rows, plan)
+    has_usual_gate = type(experts)._apply_gate is _default_apply_gate and "_apply_gate" not in vars(experts)
+    if has_usual_gate and (activation := activation_of(experts.act_fn)):
+        return mm.gated_activation(rows, None, activation)
+    return _by_row(experts, experts._apply_gate, rows, plan)
+
+
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts. An index that is negative or past the last names none."""
     plan = mm.RoutePlan(*torch.ops.mmops._local_plan(top_k_index, experts.num_experts))
@@ -58,7 +68,7 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         owners = torch.ops.mmops._segment_ids(plan.offsets, top_k_index.numel())
     rows = mm.dispatch(hidden_states, plan)
     rows = _project(experts, "gate_up_proj" if experts.has_gate else "up_proj", rows, ends, owners)
-    rows = _by_row(experts, experts._apply_gate if experts.has_gate else experts.act_fn, rows, plan)
+    rows = _activate(experts, rows, plan)
     rows = _project(experts, "down_proj", rows, ends, owners)
     if has_norm:
         ids = owners.clamp(min=0).long()
@@ -136,11 +146,13 @@ ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward_fp8)
 
 EXPERTS = Patch(
     "experts",
+    ("experts",),
     wraps={"forward": _choose},
     attributes={_REPLACED: lambda experts: experts.config._experts_implementation},
 )
 CHOICE = Patch(
     "choice of experts",
+    ("experts",),
     wraps={
         "get_experts_implementation": _get_implementation,
         "set_experts_implementation": _set_implementation,

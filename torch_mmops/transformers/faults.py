@@ -57,5 +57,5 @@ def _generate(stock: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> 
             raise fault
 
 
-POLL = Patch("poll for faults", wraps={"forward": _forward})
-GENERATE = Patch("wait for faults", wraps={"generate": _generate})
+POLL = Patch("poll for faults", ("merge", "positions"), wraps={"forward": _forward})
+GENERATE = Patch("wait for faults", ("merge", "positions"), wraps={"generate": _generate})

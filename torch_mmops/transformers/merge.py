@@ -5,6 +5,7 @@ in the middle of `forward`. So the mask is the patch point: ours is not counted,
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,10 +116,18 @@ def _add_deepstack(
 
 
 _BY_MASK, _BY_MERGER = ("get_placeholder_mask", "masked_scatter"), ("inputs_merger",)
-IMAGES = Patch("merge images", {"get_placeholder_mask": _image_mask}, forward_uses=_BY_MASK)
-IMAGES_AND_VIDEOS = Patch(
-    "merge images and videos", {"get_placeholder_mask": _image_and_video_masks}, forward_uses=_BY_MASK
+_Patch = partial(Patch, must_fit=True)
+IMAGES = _Patch("merge images", ("merge",), {"get_placeholder_mask": _image_mask}, forward_uses=_BY_MASK)
+IMAGES_AND_VIDEOS = _Patch(
+    "merge images and videos",
+    ("merge",),
+    {"get_placeholder_mask": _image_and_video_masks},
+    forward_uses=_BY_MASK,
 )
-IDEFICS3 = Patch("merge Idefics3", {"inputs_merger": _merge_idefics3}, forward_uses=_BY_MERGER)
-SMOLVLM = Patch("merge SmolVLM", {"inputs_merger": _merge_smolvlm}, forward_uses=_BY_MERGER, otherwise=IMAGES)
-DEEPSTACK = Patch("deepstack", {"_deepstack_process": _add_deepstack}, forward_uses=("_deepstack_process",))
+IDEFICS3 = _Patch("merge Idefics3", ("merge",), {"inputs_merger": _merge_idefics3}, forward_uses=_BY_MERGER)
+SMOLVLM = _Patch(
+    "merge SmolVLM", ("merge",), {"inputs_merger": _merge_smolvlm}, forward_uses=_BY_MERGER, otherwise=IMAGES
+)
+DEEPSTACK = _Patch(
+    "deepstack", ("merge",), {"_deepstack_process": _add_deepstack}, forward_uses=("_deepstack_process",)
+)

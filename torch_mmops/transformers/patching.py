@@ -7,6 +7,7 @@ copy of the module is called, and the module holds no reference to itself.
 
 import functools
 import inspect
+import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
@@ -25,16 +26,24 @@ class Patch:
 
     name: str
     """Pickles hold this, so it must keep its meaning."""
+    kinds: tuple[str, ...]
+    """It is applied if `patch` is asked for any of these kinds or options."""
     replaces: Mapping[str, Method] = field(default_factory=dict)
     """Methods, by name. Each has the parameters of the one that it stands in for."""
     wraps: Mapping[str, Method] = field(default_factory=dict)
     """Likewise, but before the module they take the method as it was, unbound."""
+    calls: Mapping[str, Any] = field(default_factory=dict)
+    """What the class's own `forward` is to find under the names of some of its module's globals."""
     attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """What to note on the module, each as a function of it."""
     forward_uses: tuple[str, ...] = ()
     """Names that the class's own `forward` must use, or the patch would be passed by."""
     otherwise: "Patch | None" = None
     """For releases of transformers in which this one does not fit."""
+    must_fit: bool = False
+    """Whether a class that it does not fit is an error, rather than left as it is."""
+    refusal: Callable[[Any], str | None] = lambda module: None
+    """Why it would be wrong for a module."""
 
     def __post_init__(self) -> None:
         _BY_NAME[self.name] = self
@@ -44,18 +53,34 @@ class Patch:
         for method in *self.replaces, *self.wraps:
             if not hasattr(stock, method):
                 return f"it has no method {method}"
-        for method, function in self.replaces.items():
+        for method, function in {**self.wraps, **self.replaces}.items():
+            expected = _parameters(function, 1 if method in self.replaces else 2)
+            if "args" in expected:  # it passes on whatever it is given
+                continue
             if getattr(actual, method) is not getattr(stock, method):
                 return f"{actual.__name__} overrides {method}"
-            if (found := _parameters(getattr(stock, method))) != (expected := _parameters(function)):
-                return f"{method} takes ({found}) rather than ({expected})"
+            if (found := _parameters(getattr(stock, method), 1)) != expected:
+                return f"{method} takes ({', '.join(found)}) rather than ({', '.join(expected)})"
+        if self.calls and actual.forward is not stock.forward:
+            return f"{actual.__name__} overrides forward"
         code = inspect.unwrap(stock.forward).__code__
-        unused = [name for name in self.forward_uses if name not in code.co_names + code.co_varnames]
+        unused = [
+            name for name in (*self.forward_uses, *self.calls) if name not in code.co_names + code.co_varnames
+        ]
         return f"its forward does not use {unused[0]}" if unused else None
 
 
-def _parameters(method: Method) -> str:
-    return ", ".join(list(inspect.signature(method).parameters)[1:])
+def _parameters(method: Method, skipped: int) -> list[str]:
+    """Those that take a keyword only are ours."""
+    parameters = list(inspect.signature(method).parameters.values())[skipped:]
+    return [parameter.name for parameter in parameters if parameter.kind is not parameter.KEYWORD_ONLY]
+
+
+def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of `forward`, all as keywords."""
+    if len(args) == 0:
+        return kwargs
+    return dict(zip(_parameters(type(module).forward, 1), args, strict=False)) | kwargs
 
 
 def patches_of(module: nn.Module) -> tuple[Patch, ...]:
@@ -122,6 +147,8 @@ def _subclass(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         "_mmops_patches": patches,
         "_mmops_own_class": own,
     }
+    if calls := {name: value for patch in patches for name, value in patch.calls.items()}:
+        namespace["forward"] = _with_globals(own.forward, calls)
     for patch in patches:
         for name, function in patch.replaces.items():
             namespace[name] = _disguised(function, getattr(own, name))
@@ -129,6 +156,22 @@ def _subclass(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
             inner = namespace.get(name) or _looked_up(own, name)
             namespace[name] = _disguised(functools.partial(function, inner), getattr(own, name))
     return type(own.__name__, (own,), namespace)
+
+
+def _with_globals(function: Any, names: dict[str, Any]) -> Method:
+    """A copy of `function`, and of the decorators round it, in which some globals are others.
+
+    It runs the installed release's own code, and other instances of the class are not affected.
+    """
+    scope, closure = function.__globals__, function.__closure__
+    if (inner := getattr(function, "__wrapped__", None)) is not None:
+        copy = types.CellType(_with_globals(inner, names))
+        closure = tuple(copy if cell.cell_contents is inner else cell for cell in closure)
+    else:  # with a `__name__`, torch.compile would look the globals up in that module
+        scope = {name: value for name, value in scope.items() if name != "__name__"} | names
+    clone = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
+    clone.__kwdefaults__ = function.__kwdefaults__
+    return functools.update_wrapper(clone, function)
 
 
 def _looked_up(cls: type, name: str) -> Method:

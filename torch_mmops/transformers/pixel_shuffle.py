@@ -1,6 +1,7 @@
 """Folding each square of patches into one token, in one copy where transformers makes two."""
 
 import math
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -26,5 +27,6 @@ def _shuffle_grid(_: nn.Module, vision_features: Tensor, scale_factor: float = 0
     return _fold(vision_features, round(1 / scale_factor))
 
 
-SEQUENCE = Patch("shuffle a sequence", {"pixel_shuffle": _shuffle_sequence})
-GRID = Patch("shuffle a grid", {"pixel_shuffle": _shuffle_grid})
+_Patch = partial(Patch, must_fit=True)
+SEQUENCE = _Patch("shuffle a sequence", ("vision",), {"pixel_shuffle": _shuffle_sequence})
+GRID = _Patch("shuffle a grid", ("vision",), {"pixel_shuffle": _shuffle_grid})

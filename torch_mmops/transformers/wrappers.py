@@ -51,3 +51,17 @@ def replacement(module: nn.Module, method: str) -> Any:
     held: list[Any] = [assigned, *(value for value, _ in _places(assigned, set()))]
     is_called = any(_is_method(value, module, type(module)) and value.__name__ == method for value in held)
     return None if is_called else assigned
+
+
+def is_plain(module: nn.Module, *classes: type) -> bool:
+    """Whether calling `module` runs the `forward` of one of `classes` and nothing else, so that we may do its work."""
+    hooks = nn.modules.module
+    return type(module) in classes and not (
+        "forward" in module.__dict__
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+    )

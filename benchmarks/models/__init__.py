@@ -1,0 +1,112 @@
+"""Whole steps of vision-language models at their real sizes, in bfloat16 with random weights.
+
+Each variant of each model runs in a process of its own, since Liger-Kernel changes transformers for good.
+"""
+
+import importlib.util
+import multiprocessing
+import statistics
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+from benchmarks import report
+from benchmarks.models import steps
+from benchmarks.models.workloads import QWEN2_5, QWEN3, QWEN3_MOE
+
+MOST_SYNCS = 2
+NEW_SHAPES_SLACK = 1.15
+
+
+class Row(NamedTuple):
+    model: str
+    job: str
+    speedup: float  # the least, over stock
+    peak_gb: float | None = None
+    compiles: bool = False  # whether torch.compile of each layer is a peer
+
+
+ROWS = [
+    Row(QWEN3, "sft", 1.9, 13.9, compiles=True),
+    Row(QWEN3, "prefill", 2.5, compiles=True),
+    Row(QWEN3, "video", 1.8),
+    Row(QWEN3, "chat", 1.7),
+    Row(QWEN3, "decode", 1.4),
+    Row(QWEN3, steps.STATIC_DECODE, 1 / 1.03),
+    Row(QWEN3, steps.LORA, 1.4, 2.0),  # last, since it wraps the model
+    Row(QWEN2_5, "sft", 3.8, 23.0),
+    Row(QWEN2_5, "prefill", 6.2),
+    Row(QWEN3_MOE, "sft", 2.1),
+    Row(QWEN3_MOE, "prefill", 2.3),
+    Row(QWEN3_MOE, "decode", 1.4),
+]
+COMPILES = [
+    *(partial(steps.warm_up, row.model, "compiled", row.job) for row in ROWS if row.compiles),
+    *(partial(steps.warm_up, QWEN3, variant, steps.STATIC_DECODE) for variant in ("stock", "ours")),
+]
+
+
+def variants_of(row: Row, inductor: bool) -> list[str]:
+    if row.job == steps.STATIC_DECODE:
+        return ["stock", "ours"] * inductor
+    has_liger = importlib.util.find_spec("liger_kernel") is not None
+    return [
+        "stock",
+        *["liger"] * has_liger,
+        *["compiled"] * (inductor and row.compiles),
+        "no options",
+        "ours",
+    ]
+
+
+def compare(row: Row, by_variant: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    stock, ours = by_variant["stock"], by_variant["ours"]
+    expected = stock["result"]
+    for variant, measured in by_variant.items():
+        error = measured["error"] = float((measured.pop("result") - expected).norm() / expected.norm())
+        assert error < (0.01 if expected.dim() == 0 else 0.2), (
+            f"{row.model} {row.job}, {variant}: wrong result"
+        )
+        ratios = [theirs / own for theirs, own in zip(stock["runs_ms"], measured["runs_ms"], strict=True)]
+        measured |= {"ms": statistics.median(measured["runs_ms"]), "speedup": statistics.median(ratios)}
+    is_decode, liger = "decode" in row.job, by_variant.get("liger")
+    bars = {
+        f"{row.speedup:.2f}x stock": ours["speedup"] < row.speedup,
+        f"{row.peak_gb} GB": row.peak_gb and ours["peak_gb"] > row.peak_gb,
+        f"{MOST_SYNCS} syncs": not is_decode and ours["syncs"] > MOST_SYNCS,
+        "new shapes": not is_decode and ours["new_shapes_ms"] > NEW_SHAPES_SLACK * ours["ms"],
+        "Liger-Kernel": liger and max(ours["ms"], by_variant["no options"]["ms"]) > liger["ms"],
+    }
+    missed = [bar for bar, is_missed in bars.items() if is_missed]
+    return {
+        "name": f"{row.model} {row.job}",
+        "model": row.model,
+        "job": row.job,
+        "variants": by_variant,
+        "missed": missed,
+    }
+
+
+def run(inductor: bool) -> list[dict[str, Any]]:
+    context, results = multiprocessing.get_context("forkserver"), []
+    context.set_forkserver_preload([steps.__name__])
+    for model in dict.fromkeys(row.model for row in ROWS):
+        rows = {
+            row: variants_of(row, inductor)
+            for row in ROWS
+            if row.model == model and variants_of(row, inductor)
+        }
+        measured = {}
+        for variant in dict.fromkeys(variant for variants in rows.values() for variant in variants):
+            jobs = [row.job for row, variants in rows.items() if variant in variants]
+            with ProcessPoolExecutor(1, context) as process:
+                measured[variant] = process.submit(steps.measure, model, variant, jobs).result()
+        for row, variants in rows.items():
+            results.append(
+                result := compare(row, {variant: measured[variant][row.job] for variant in variants})
+            )
+            times = report.figures(
+                {variant: figures["ms"] for variant, figures in result["variants"].items()}
+            )
+            print(f"{result['name']}: {times} ms: {report.verdict(result['missed'])}", flush=True)
+    return results

@@ -1,0 +1,138 @@
+"""Running and measuring the steps of one variant of one model."""
+
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.memory import peak_bytes
+from benchmarks.models import variants
+from benchmarks.models.workloads import draw_batch
+from benchmarks.timing import count_syncs
+
+LORA, STATIC_DECODE = "sft with LoRA", "decode, static cache"
+SEEDS, WARM_UP_SEEDS, RUNS, NEW_TOKENS = range(4), (100, 101), 3, 8
+# By the kernel's name. cuDNN's attention is built from its matrix products, so that comes first.
+KERNELS = {
+    "attention": "flash|fmha|sdpa|attention",
+    "products": "gemm|gemv|nvjet|cutlass|xmma|conv|splitK|_moe_|_proj",
+}
+Step = Callable[[], tuple[Tensor, float]]  # returns a result to check, and its seconds
+
+
+class Clock:
+    """A streamer. `generate` gives it the prompt, and then each token once that is on the host."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def decode(model: Any, batch: dict[str, Any], **options: Any) -> tuple[Tensor, float]:
+    """The first two tokens carry the prefill and the setting up."""
+    tokens, clock = NEW_TOKENS + 2, Clock()
+    options |= {"min_new_tokens": tokens, "max_new_tokens": tokens, "do_sample": False, "streamer": clock}
+    out = model.generate(**batch, **options, output_logits=True, return_dict_in_generate=True)
+    return out.logits[0], (clock.times[-1] - clock.times[2]) / NEW_TOKENS
+
+
+def forward(model: Any, batch: dict[str, Any]) -> Tensor:
+    if "labels" not in batch:
+        with torch.no_grad():
+            return model(**batch).logits[:, -1]
+    loss = model(**batch).loss
+    loss.backward()
+    model.zero_grad()
+    return loss.detach()
+
+
+def timed(call: Callable[[], Tensor]) -> tuple[Tensor, float]:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    result = call()
+    torch.cuda.synchronize()
+    return result, time.perf_counter() - start
+
+
+def batch_for(model: Any, job: str, seed: int) -> dict[str, Any]:
+    kind = "chat" if "decode" in job else job.split()[0]
+    return draw_batch(
+        model.config, kind, 0 if job == STATIC_DECODE else seed
+    )  # another length would compile again
+
+
+def step_of(model: Any, job: str, seed: int) -> Step:
+    batch = batch_for(model.train("sft" in job), job, seed)
+    if "decode" in job:
+        return partial(
+            decode, model, batch, **({"cache_implementation": "static"} if job == STATIC_DECODE else {})
+        )
+    return partial(timed, partial(forward, model, batch))
+
+
+def kernel_times(call: Callable[[], Any]) -> Counter[str]:
+    """Milliseconds by kernel. One that starts before the last has ended is counted from that end."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    events = [
+        e
+        for e in profile.profiler.kineto_results.events()
+        if e.device_type() == torch.autograd.DeviceType.CUDA
+    ]
+    times: Counter[str] = Counter()
+    last_end = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        times[event.name()] += max(event.end_ns() - max(event.start_ns(), last_end), 0) / 1e6
+        last_end = max(last_end, event.end_ns())
+    return times
+
+
+def part_of(kernel: str) -> str:
+    is_ours = "mmops" in kernel or "elementwise" in kernel
+    return next(
+        (part for part, pattern in KERNELS.items() if not is_ours and re.search(pattern, kernel)), "rest"
+    )
+
+
+def measure_job(model: Any, job: str) -> dict[str, Any]:
+    for seed in WARM_UP_SEEDS[: 1 if "decode" in job else None]:
+        step_of(model, job, seed)()
+    steps = [step_of(model, job, seed) for seed in SEEDS]
+    first = [step() for step in steps]
+    figures = {
+        "result": first[0][0].float().cpu(),
+        "new_shapes_ms": 1e3 * statistics.mean(seconds for _, seconds in first),
+        "runs_ms": [1e3 * statistics.mean(step()[1] for step in steps) for _ in range(RUNS)],
+    }
+    if "decode" in job:
+        return figures
+    calls = [partial(forward, model, batch_for(model, job, seed)) for seed in SEEDS]
+    split = dict.fromkeys([*KERNELS, "rest"], 0.0)
+    for kernel, ms in kernel_times(lambda: [call() for call in calls]).items():
+        split[part_of(kernel)] += ms / len(calls)
+    return figures | {
+        "peak_gb": max(map(peak_bytes, calls)) / 1e9,
+        "syncs": count_syncs(calls[0]),
+        "device_ms": split,
+    }
+
+
+def measure(name: str, variant: str, jobs: list[str]) -> dict[str, dict[str, Any]]:
+    model = variants.build(name, variant)
+    return {job: measure_job(variants.with_lora(model) if job == LORA else model, job) for job in jobs}
+
+
+def warm_up(name: str, variant: str, job: str) -> None:
+    step_of(variants.build(name, variant), job, WARM_UP_SEEDS[0])()

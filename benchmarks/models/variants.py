@@ -1,0 +1,81 @@
+"""Stock, its peers and ours. The peers get FlashAttention: torch's kernel, through transformers' registry."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from benchmarks.models.workloads import config_of
+from torch_mmops.transformers import patch
+
+FLASH = "torch_flash"  # towers make one call for all their images if the name has "flash" in it
+
+
+class RealTokens(NamedTuple):
+    places: Tensor
+    offsets: Tensor
+    longest: int
+
+
+def find_real_tokens(attention_mask: Tensor | None = None, **_: Any) -> RealTokens | None:
+    """Once for all layers, which is kinder to the peers than transformers' own FlashAttention path."""
+    if attention_mask is None or attention_mask.all():
+        return None
+    offsets = F.pad(attention_mask.sum(1).cumsum(0), (1, 0)).int()
+    return RealTokens(attention_mask.flatten().nonzero()[:, 0], offsets, attention_mask.shape[1])
+
+
+def flash_attention(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attention_mask: RealTokens | None,
+    scaling: float,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    def kernel(tensors: Any, offsets: Tensor | None, *longest: int) -> Tensor:
+        arguments = *tensors, offsets, offsets, *longest, 0.0, module.is_causal, False
+        return torch.ops.aten._flash_attention_forward(*arguments, scale=scaling)[0]
+
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    if "cu_seq_lens_q" in options:
+        return kernel((q[0], k[0], v[0]), options["cu_seq_lens_q"], *[options["max_length_q"]] * 2), None
+    if attention_mask is None:
+        return kernel((q, k, v), None, q.shape[1], k.shape[1]), None
+    places, offsets, longest = attention_mask
+    out = kernel(
+        [tensor.flatten(0, 1).index_select(0, places) for tensor in (q, k, v)], offsets, longest, longest
+    )
+    return out.new_zeros(q.shape).flatten(0, 1).index_copy(0, places, out), None
+
+
+def build(name: str, variant: str) -> Any:
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForImageTextToText.from_config(config_of(name), dtype=torch.bfloat16)
+    if variant in ("liger", "compiled"):
+        transformers.AttentionInterface.register(FLASH, flash_attention)
+        transformers.AttentionMaskInterface.register(FLASH, find_real_tokens)
+        model.config._attn_implementation = FLASH
+    if variant == "liger":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(
+            model, rope=True, rms_norm=True, swiglu=True, fused_linear_cross_entropy=True
+        )
+    elif variant == "compiled":
+        for layer in *model.get_decoder().layers, *model.model.visual.blocks:
+            layer.compile(dynamic=True)
+    elif variant != "stock":
+        patch(model, skip_padding=variant == "ours", skip_logits=variant == "ours")
+    return model
+
+
+def with_lora(model: Any) -> Any:
+    import peft
+
+    model.gradient_checkpointing_enable()
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))

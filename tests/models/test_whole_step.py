@@ -1,0 +1,419 @@
+"""The five models that take grids, patched with each combination of the options, against stock."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+from transformers import DynamicCache
+
+from torch_mmops.transformers import patch
+
+import batches
+import tiny_models
+from batches import ROWS, image, prompt
+from helpers import OpNames, count_syncs
+from tiny_models import ERNIE, GRIDDED, MOE, PAD, state_of, stock_and_patched, with_gradients
+
+OPTIONS = [
+    {"skip_padding": padding, "skip_logits": logits} for padding in (False, True) for logits in (False, True)
+]
+BOTH = OPTIONS[-1]
+QWEN = [name for name in GRIDDED if name != ERNIE]
+each_model = pytest.mark.parametrize("name", GRIDDED)
+
+
+@functools.cache
+def versions(name, device):
+    """Stock, and then a copy for each of OPTIONS."""
+    stock = tiny_models.model(name, device)
+    copies = [copy.deepcopy(stock) for _ in OPTIONS]
+    for model, options in zip(copies, OPTIONS, strict=True):
+        patch(model, **options)
+    return stock, *copies
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=3e-5, equal_nan=True)
+
+
+def assert_same_training(name, device, batch, by_token=("logits",), **arguments):
+    stock, *patched = (model.train() for model in versions(name, device))
+    mask = batch.get("attention_mask")
+    expected = stock(**batch, use_cache=False, **arguments)
+    expected_gradients = with_gradients(stock, expected.loss, expected.loss)
+    for model, options in zip(patched, OPTIONS, strict=True):
+        out = model(**batch, use_cache=False, **arguments)
+        assert_close(with_gradients(model, out.loss, out.loss), expected_gradients)
+        assert set(out.keys()) == set(expected.keys()) - ({"logits"} if options["skip_logits"] else set())
+        for key in set(by_token) & set(out.keys()):
+            for got, want in zip(
+                *([t] if torch.is_tensor(t) else t for t in (out[key], expected[key])), strict=True
+            ):
+                assert got.shape == want.shape and got.isfinite().all()
+                is_compared = (
+                    mask.bool().flatten()
+                    if options["skip_padding"] and mask is not None and mask.dim() == 2
+                    else slice(None)
+                )
+                assert_close(got.flatten(0, -2)[is_compared], want.flatten(0, -2)[is_compared])
+
+
+@each_model
+@pytest.mark.parametrize("rows", ROWS)
+def test_training(name, rows, device):
+    assert_same_training(name, device, batches.build(name, ROWS[rows], device))
+
+
+@each_model
+@pytest.mark.parametrize("rows", ROWS)
+def test_position_ids_are_stock(name, rows, device):
+    stock, patched = versions(name, device)[:2]
+    batch = prompt(batches.build(name, ROWS[rows], device))
+    torch.testing.assert_close(patched.model.get_rope_index(**batch), stock.model.get_rope_index(**batch))
+
+
+def without(batch, *keys):
+    return {key: value for key, value in batch.items() if key not in keys}
+
+
+def hide_a_feature(batch, model):
+    positions, _ = model.model.get_rope_index(**prompt(batch))
+    return batch | {
+        "attention_mask": batch["attention_mask"].index_fill(1, batch["labels"].new_tensor([6]), 0),
+        "position_ids": positions,
+    }
+
+
+def square_mask(batch, model):
+    mask = batch["attention_mask"].bool()
+    positions, _ = model.model.get_rope_index(**prompt(batch))
+    causal = torch.ones(mask.shape[1], mask.shape[1], dtype=torch.bool, device=mask.device).tril()
+    return batch | {"attention_mask": mask[:, None, None] & causal, "position_ids": positions}
+
+
+CHANGES = {
+    "no-mask": lambda batch, _: without(batch, "attention_mask"),
+    "numbered-mask": lambda batch, _: (
+        batch | {"attention_mask": batch["attention_mask"] * (1 + (batch["attention_mask"].cumsum(1) > 12))}
+    ),
+    "square-mask": square_mask,
+    "hidden-feature": hide_a_feature,
+    "a-row-without-labels": lambda batch, _: (
+        batch | {"labels": batch["labels"].index_fill(0, batch["labels"].new_zeros(1), -100)}
+    ),
+    "no-labels-at-all": lambda batch, _: batch | {"labels": torch.full_like(batch["labels"], -100)},
+    "shift-labels": lambda batch, _: (
+        batch | {"shift_labels": batch["labels"].contiguous(), "num_items_in_batch": 50}
+    ),
+    "embeddings": lambda batch, model: (
+        without(batch, "input_ids")
+        | {"inputs_embeds": model.get_input_embeddings()(batch["input_ids"]).detach()}
+    ),
+}
+
+
+@each_model
+@pytest.mark.parametrize("change", CHANGES)
+def test_other_arguments(name, change, device):
+    for model in versions(name, device):
+        model.model.rope_deltas = None
+    batch = batches.build(name, ROWS["right-padding"], device)
+    assert_same_training(name, device, CHANGES[change](batch, versions(name, device)[0]))
+
+
+@each_model
+def test_packed_samples_do_not_see_one_another(name, device):
+    stock, patched = versions(name, device)[:2]
+    batch, lengths = batches.packed(stock, name, device)
+    bounds = torch.tensor([0, *lengths], device=device).cumsum(0).int()
+    assert_same_training(name, device, batch, cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+    other = batch | {"input_ids": batch["input_ids"].index_fill(1, bounds[:1].long(), 5)}
+    first, second = (patched(**inputs, use_cache=False).logits[0].split(lengths) for inputs in (batch, other))
+    assert [torch.allclose(a, b, atol=1e-5) for a, b in zip(first, second, strict=True)] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@each_model
+def test_hidden_states_and_router_logits(name, device):
+    batch = batches.build(name, ROWS["both-sides-and-a-hole"], device)
+    routers = {"output_router_logits": True} if name in MOE else {}
+    assert_same_training(
+        name, device, batch, ("hidden_states", "router_logits"), output_hidden_states=True, **routers
+    )
+
+
+def test_attention_weights_and_dropout_take_stocks_path(device):
+    stock, patched = stock_and_patched(
+        "qwen3_vl", device, text={"attention_dropout": 0.5}, attn_implementation="eager", skip_padding=True
+    )
+    batch = batches.build("qwen3_vl", ROWS["right-padding"], device)
+    for is_training in False, True:
+        outs = []
+        for model in patched, stock:
+            torch.manual_seed(0)
+            outs.append(model.train(is_training)(**batch, output_attentions=not is_training, use_cache=False))
+        assert_close((outs[0].logits, outs[0].attentions or ()), (outs[1].logits, outs[1].attentions or ()))
+
+
+@each_model
+def test_micro_batches_add_up_to_their_batch(name, device):
+    stock, *_, patched = (model.train() for model in versions(name, device))
+    batch = batches.build(name, ROWS["only-text"], device)
+    count, whole = (batch["labels"][:, 1:] != -100).sum(), stock(**batch).loss
+    parts = sum(
+        patched(**{key: value[[row]] for key, value in batch.items()}, num_items_in_batch=count).loss
+        for row in range(2)
+    )
+    assert_close(with_gradients(patched, parts, parts), with_gradients(stock, whole, whole))
+
+
+@each_model
+def test_generating_again_and_again(name, device):
+    """Each call has another batch size or other kinds of input than the one before."""
+    stock, plain, _, unpadded, _ = (model.eval() for model in versions(name, device))
+    for rows, arguments in (
+        (ROWS["left-padding"], {}),
+        ([[-3, 6], [9], [-1, 8]], {}),
+        (ROWS["only-video"], {}),
+        (ROWS["left-padding"], {"num_beams": 2}),
+        (ROWS["left-padding"], {"cache_implementation": "static", "disable_compile": True}),
+    ):
+        batch = prompt(batches.build(name, rows, device))
+        expected, *results = (
+            model.generate(**batch, max_new_tokens=3, do_sample=False, **arguments)
+            for model in (stock, plain, unpadded)
+        )
+        assert all(torch.equal(tokens, expected) for tokens in results)
+
+
+@each_model
+@torch.no_grad()
+def test_a_cache_has_stocks_layout_and_takes_several_more_tokens(name, device):
+    stock, *_, patched = (model.eval() for model in versions(name, device))
+    batch = prompt(batches.build(name, ROWS["left-padding"], device))
+    is_real, more = batch["attention_mask"].bool(), batch["input_ids"][:, -3:]
+    results = []
+    for model in patched, stock:
+        cache = DynamicCache(config=model.config)
+        model(**batch, past_key_values=cache)
+        held = [
+            tensor.transpose(1, 2)[is_real] for layer in cache.layers for tensor in (layer.keys, layer.values)
+        ]
+        mask = torch.cat([is_real, more != PAD], 1)
+        positions = (mask.cumsum(1) - 1 + model.model.rope_deltas)[:, -3:].expand(3, -1, -1)
+        results.append(
+            [*held, model(more, attention_mask=mask, position_ids=positions, past_key_values=cache).logits]
+        )
+    assert_close(*results)
+
+
+@each_model
+def test_what_runs(name, device):
+    with OpNames() as seen:
+        versions(name, device)[-1].train()(**batches.build(name, ROWS["right-padding"], device))
+    ours = "rotary rms_norm gated_activation _class_losses unpad repad mrope_positions patch_positions frame_offsets"
+    assert {f"mmops::{op}" for op in ours.split()} <= seen.names
+    assert (
+        not {"aten::convolution", "aten::rsqrt", "aten::silu", "aten::neg", "aten::_log_softmax"} & seen.names
+    )
+
+
+def test_tuples_and_positional_arguments(device):
+    stock, *_, patched = (model.train() for model in versions("qwen3_vl", device))
+    batch = batches.build("qwen3_vl", ROWS["only-text"], device)
+
+    def call(model):
+        return model(
+            batch["input_ids"], batch["attention_mask"], None, None, None, batch["labels"], return_dict=False
+        )
+
+    assert_close(call(patched)[0], call(stock)[0])
+    ours, theirs = (
+        m.get_decoder()(batch["input_ids"], batch["attention_mask"], return_dict=False)[0]
+        for m in (patched, stock)
+    )
+    assert_close(ours[batch["attention_mask"].bool()], theirs[batch["attention_mask"].bool()])
+
+
+def test_logits_come_back_outside_training(device):
+    stock, *_, patched = (model.eval() for model in versions("qwen2_vl", device))
+    batch = batches.build("qwen2_vl", ROWS["no-padding"], device)
+    assert_close(patched(**batch).logits, stock(**batch).logits)
+
+
+@pytest.mark.parametrize("wrap", ["hook", "module"])
+def test_a_wrapped_head_is_called_on_the_labelled_rows(wrap, device):
+    stock, patched = stock_and_patched("qwen3_vl", device, **BOTH)
+    batch, shapes = batches.build("qwen3_vl", ROWS["right-padding"], device), []
+    for model in patched, stock:
+        if wrap == "module":
+            model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
+        model.lm_head.register_forward_hook(lambda _, args, out: shapes.append(out.shape[:2]) or 2 * out)
+    assert_close(
+        *(with_gradients(model, loss := model.train()(**batch).loss, loss) for model in (patched, stock))
+    )
+    assert shapes[0] == (1, (batch["labels"][:, 1:] != -100).sum())
+
+
+def test_an_option_that_cannot_be_honoured_changes_nothing():
+    sliding = tiny_models.model(
+        "qwen2_vl", "cpu", text={"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+    )
+    custom = tiny_models.model("qwen3_vl", "cpu")
+    custom.loss_function = lambda **_: 0
+    for model, option, reason in (
+        (sliding, "skip_padding", "sliding-window attention"),
+        (custom, "skip_logits", "a loss function of its own"),
+        (tiny_models.model("gemma3", "cpu"), "skip_padding", "no module for which that is known to be right"),
+    ):
+        before = state_of(model)
+        with pytest.raises(ValueError, match=f"cannot take {option}: .*{reason}"):
+            patch(model, **{option: True})
+        assert state_of(model) == before
+    stock = copy.deepcopy(sliding)
+    patch(sliding)
+    tiny_models.assert_same_step(stock, sliding, batches.packed(stock, "qwen2_vl", "cpu")[0])
+
+
+def test_a_second_call_applies_its_own_arguments():
+    model, batch = (
+        tiny_models.model("qwen3_vl", "cpu").train(),
+        batches.build("qwen3_vl", ROWS["right-padding"], "cpu"),
+    )
+
+    def ops():
+        with OpNames() as seen:
+            model(**batch)
+        return {name.removeprefix("mmops::") for name in seen.names if name.startswith("mmops::")}
+
+    patch(model, only=["norm"])
+    assert ops() == {"rms_norm"}
+    patch(model, skip=["norm", "positions"], **BOTH)
+    assert {"unpad", "rotary"} <= ops() and not {"rms_norm", "mrope_positions"} & ops()
+    patch(model)
+    assert patch(model, skip_logits=True) == [""]
+    assert "unpad" not in ops()
+    with pytest.raises(ValueError, match="unknown kind 'norms'; the kinds are merge, experts, norm, "):
+        patch(model, skip=["norms"])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe"])
+def test_a_hundred_steps_follow_stocks_loss_curve(name, device):
+    data, curves = (
+        [batches.build(name, ROWS[rows], device) for rows in ("right-padding", "a-row-of-text")],
+        [],
+    )
+    for model in stock_and_patched(
+        name, device, text={"num_hidden_layers": 2, "num_experts_per_tok": 8}, **BOTH
+    ):
+        optimizer, losses = torch.optim.AdamW(model.train().parameters(), lr=5e-4, eps=1e-5, fused=True), []
+        for step in range(100):
+            losses.append(model(**data[step % 2], use_cache=False).loss)
+            losses[-1].backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        curves.append(torch.stack(losses).detach())
+    torch.testing.assert_close(curves[1], curves[0], rtol=0.01, atol=0)
+    assert curves[0][-1] < curves[0][1] / 3
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_layers_compile_with_no_graph_break(name, device):
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    patched = stock_and_patched(name, device, dtype, **BOTH)[1].train()
+    compiled = copy.deepcopy(patched)
+    for layer in *compiled.get_decoder().layers, *compiled.model.visual.blocks:
+        layer.compile(fullgraph=True, backend="aot_eager")
+    batch = batches.build(name, ROWS["right-padding"], device, dtype)
+    ours, eager = (
+        with_gradients(model, loss := model(**batch, use_cache=False).loss, loss)
+        for model in (compiled, patched)
+    )
+    torch.testing.assert_close(
+        ours, eager, rtol=1e-3 if device == "cpu" else 0.02, atol=3e-5 if device == "cpu" else 0.01
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_static_cache_under_transformers_own_compile(name, device):
+    from transformers import CompileConfig
+
+    stock, patched = (model.eval() for model in stock_and_patched(name, device, **BOTH))
+    config = CompileConfig(
+        fullgraph=True, **({"backend": "aot_eager", "mode": None} if device == "cpu" else {})
+    )
+    config._compile_all_devices = True
+    batch = prompt(batches.build(name, ROWS["left-padding"], device)) | {
+        "max_new_tokens": 5,
+        "do_sample": False,
+    }
+    assert torch.equal(
+        patched.generate(**batch, cache_implementation="static", compile_config=config),
+        stock.generate(**batch),
+    )
+    assert patched._compiled_call is not None
+
+
+@pytest.mark.parametrize("name", QWEN)
+@pytest.mark.parametrize("rows", ["right-padding", "only-video"])
+def test_at_most_two_syncs(name, rows, cuda):
+    model = stock_and_patched(name, cuda, torch.bfloat16, **BOTH)[1]
+    batch = batches.build(name, ROWS[rows], cuda, torch.bfloat16)
+    assert count_syncs(lambda: model.train()(**batch, use_cache=False).loss.backward()) == 2
+    assert count_syncs(lambda: model.eval()(**prompt(batch))) == 1
+
+
+REAL_TEXT = {
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "initializer_range": 0.02,
+}
+
+
+@each_model
+def test_bfloat16_at_real_widths_is_as_near_float32_as_stock(name, cuda, monkeypatch):
+    settings = copy.deepcopy(GRIDDED[name])
+    settings["text_config"] |= REAL_TEXT | {
+        "num_experts_per_tok": 8,
+        "moe_k": 8,
+    }  # rounding cannot tip a router
+    settings["text_config"]["rope_parameters"]["mrope_section"] = [22, 22, 20]
+    tower = settings["vision_config"]
+    tower |= {
+        "num_heads": 16,
+        "intermediate_size": 3420,
+        "hidden_size": 1152 if name == "qwen3_vl_moe" else 1280,
+    }
+    tower |= {"embed_dim": 1280, "hidden_size": 2048} if name == "qwen2_vl" else {"out_hidden_size": 2048}
+    monkeypatch.setitem(GRIDDED, name, settings)
+    stock = tiny_models.model(name, cuda, torch.bfloat16).train()
+    exact, plain, skipping = copy.deepcopy(stock).float(), copy.deepcopy(stock), copy.deepcopy(stock)
+    patch(plain), patch(skipping, **BOTH)
+    batch = batches.build(
+        name, [[30, image(24, 30), 200], [9, image(18, 12), image(8, 8), 70]], cuda, torch.bfloat16
+    )
+
+    def step(model):
+        out = model(**batch, use_cache=False, output_hidden_states=True)
+        gradients = with_gradients(model, None, out.loss)[1:]
+        return out.hidden_states[-1][batch["attention_mask"].bool()].float(), torch.cat(
+            [g.flatten().float() for g in gradients]
+        )
+
+    truth = step(exact)
+    stocks, *ours = (
+        [(a - b).norm() for a, b in zip(step(model), truth, strict=True)]
+        for model in (stock, plain, skipping)
+    )
+    assert all(
+        error <= 1.1 * allowed for errors in ours for error, allowed in zip(errors, stocks, strict=True)
+    )

@@ -1,0 +1,158 @@
+"""Running a language model on sequences that lie end to end: a packed batch, or a padded one less its padding."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import masking_utils
+
+import torch_mmops as mm
+from torch_mmops.transformers import attention, wrappers
+from torch_mmops.transformers.attention import Sequences
+from torch_mmops.transformers.patching import Method, Patch, by_name, patches_of
+
+# On a mask that `with_lengths` made: its rows' numbers of real tokens, and last the number of features that
+# it hides.
+_LENGTHS = "_mmops_lengths"
+_BY_TOKEN = "input_ids", "inputs_embeds", "visual_pos_masks", "moe_mm_token_type_ids"
+
+
+class _MaybePacked:
+    """Stands in for a mask of None, where attention may be told of the sequences instead."""
+
+
+def lengths_to_read(mask: Tensor, is_feature: Tensor | None) -> Tensor:
+    hidden = mask.new_zeros(1, dtype=torch.long) if is_feature is None else (is_feature & ~mask).sum()[None]
+    return torch.cat([mask.sum(1), hidden])
+
+
+def with_lengths(mask: Tensor, lengths: list[int]) -> Tensor:
+    """They ride on a view of the mask, so that no module holds state."""
+    mask = mask.view_as(mask)
+    setattr(mask, _LENGTHS, lengths)
+    return mask
+
+
+def is_prefill(kwargs: dict[str, Any]) -> bool:
+    """Whether a call runs eagerly, on nothing or on an empty cache that will grow."""
+    if torch.compiler.is_compiling() or (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    ):
+        return False
+    cache = kwargs.get("past_key_values")
+    return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
+
+
+def _sequences(lengths: list[int], device: torch.device, slots: Tensor | None = None) -> Sequences:
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+    return Sequences(offsets.to(device, non_blocking=True), max(lengths), slots)
+
+
+def _refusal(model: Any) -> str | None:
+    if getattr(model, "has_sliding_layers", False):
+        return "it has layers of sliding-window attention"
+    return None if getattr(model.config, "is_causal", True) else "its attention is not causal"
+
+
+def _takes_sequences(model: Any, kwargs: dict[str, Any]) -> bool:
+    def is_ours(module: Any) -> bool:
+        is_replaced = "forward" in vars(module) and wrappers.replacement(module, "forward") is not None
+        has_dropout = module.training and module.attention_dropout
+        return attention.SEQUENCES in patches_of(module) and not is_replaced and not has_dropout
+
+    return (
+        is_prefill(kwargs)
+        and not kwargs.get("output_attentions", model.config.output_attentions)
+        and kwargs.get("is_causal") is not False
+        and not _refusal(model)
+        and all(is_ours(layer.self_attn) for layer in model.layers)
+    )
+
+
+def _create_causal_mask(attention_mask: Any, **arguments: Any) -> Any:
+    if isinstance(attention_mask, Sequences):
+        return attention_mask
+    if attention_mask is _MaybePacked:
+        attention_mask, positions, embeds = None, arguments["position_ids"], arguments["inputs_embeds"]
+        if (
+            positions is not None and arguments["past_key_values"] is None
+        ):  # only then does stock look for them
+            rows = positions.cpu().expand(embeds.shape[0], -1)
+            starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
+            return _sequences(starts.diff(append=starts.new_tensor([rows.numel()])).tolist(), embeds.device)
+    return masking_utils.create_causal_mask(attention_mask=attention_mask, **arguments)
+
+
+def _packed_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stock keeps packed samples apart by a mask of all the tokens squared."""
+    has_no_mask = len(args) == 0 and kwargs.get("attention_mask") is None
+    if (
+        has_no_mask
+        and model.config._attn_implementation in attention.GENERIC
+        and _takes_sequences(model, kwargs)
+    ):
+        kwargs["attention_mask"] = _MaybePacked
+    return stock(model, *args, **kwargs)
+
+
+def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    kwargs = by_name(model, args, kwargs)
+    given, tokens = kwargs.get("attention_mask"), kwargs.get("inputs_embeds")
+    tokens = kwargs.get("input_ids") if tokens is None else tokens
+    is_padding_mask = isinstance(given, Tensor) and tokens is not None and given.shape == tokens.shape[:2]
+    if not (is_padding_mask and _takes_sequences(model, kwargs)):
+        return stock(model, **kwargs)
+    mask = given.to(tokens.device, torch.bool)
+    *lengths, hidden_features = (
+        getattr(given, _LENGTHS, None) or lengths_to_read(mask, kwargs.get("visual_pos_masks")).tolist()
+    )
+    size = sum(lengths)
+    if hidden_features or size == 0:
+        return stock(model, **kwargs)
+    if size == mask.numel():
+        return stock(model, **kwargs | {"attention_mask": _sequences(lengths, mask.device)})
+
+    unpadded = {
+        name: mm.unpad(kwargs[name].to(mask.device), mask, size)[0][None]
+        for name in _BY_TOKEN
+        if kwargs.get(name) is not None
+    }
+    slots = mm.repad(torch.arange(1, size + 1, dtype=torch.int32, device=mask.device), mask) - 1
+    unpadded["attention_mask"] = _sequences(lengths, mask.device, slots)
+    unpadded["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
+    outputs = stock(model, **kwargs | unpadded | {"return_dict": True})
+
+    def repad(rows: Tensor | None) -> Tensor | None:
+        return None if rows is None else mm.repad(rows.flatten(0, -2), mask.to(rows.device))
+
+    outputs.last_hidden_state = repad(outputs.last_hidden_state)
+    if outputs.hidden_states is not None:
+        outputs.hidden_states = tuple(map(repad, outputs.hidden_states))
+    if getattr(outputs, "router_logits", None) is not None:
+        outputs.router_logits = tuple(logits.flatten(0, 1) for logits in map(repad, outputs.router_logits))
+    return_dict = kwargs.get("return_dict", model.config.return_dict)
+    return outputs.to_tuple() if return_dict is False else outputs
+
+
+def _unpad_positions(positions: Tensor | None, mask: Tensor, size: int) -> Tensor:
+    """`[..., B, S]` to `[..., 1, size]`."""
+    if positions is None:  # stock then counts the padding too
+        positions = torch.arange(mask.shape[1], device=mask.device)[None]
+    by_token = positions.to(mask.device).expand(*positions.shape[:-2], *mask.shape).movedim((-2, -1), (0, 1))
+    return mm.unpad(by_token, mask, size)[0].movedim(0, -1).unsqueeze(-2)
+
+
+PACKED = Patch(
+    "packed sequences",
+    ("positions", "skip_padding"),
+    wraps={"forward": _packed_forward},
+    calls={"create_causal_mask": _create_causal_mask},
+)
+UNPADDED = Patch(
+    "without padding",
+    ("skip_padding",),
+    wraps={"forward": _unpadded_forward},
+    forward_uses=("create_causal_mask",),
+    refusal=_refusal,
+)

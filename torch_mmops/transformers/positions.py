@@ -1,0 +1,73 @@
+"""Multimodal RoPE's position ids, with no loop over the images and no sync."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_mmops as mm
+from torch_mmops.transformers.patching import Method, Patch
+
+
+def _positions(
+    model: Any, ids: Tensor, types: Tensor, *tensors: Tensor | None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    """`tensors` are the grids of the images, those of the videos, and the mask."""
+    types, images, videos, mask = (
+        tensor if tensor is None else tensor.to(ids.device, non_blocking=tensor.is_cpu)
+        for tensor in (types, *tensors)
+    )
+    merge = model.config.vision_config.spatial_merge_size
+    mask = mask if mask is None else mask.bool()
+    positions, deltas = mm.mrope_positions(types, images, videos, mask, merge, **options)  # type: ignore[arg-type]
+    return positions.to(ids.dtype), deltas
+
+
+def _rope_index(
+    model: Any,
+    input_ids: Tensor,
+    mm_token_type_ids: Tensor,
+    image_grid_thw: Tensor | None = None,
+    video_grid_thw: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    *,
+    _frames_are_apart: bool = False,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    tensors = input_ids, mm_token_type_ids, image_grid_thw, video_grid_thw, attention_mask
+    merged_frames = getattr(model.config.vision_config, "temporal_merge_size", 1)
+    return _positions(model, *tensors, merged_frames=merged_frames, frames_are_apart=_frames_are_apart)
+
+
+def _timed_rope_index(
+    stock: Method,
+    model: Any,
+    /,
+    input_ids: Tensor,
+    mm_token_type_ids: Tensor,
+    image_grid_thw: Tensor | None = None,
+    video_grid_thw: Tensor | None = None,
+    second_per_grid_ts: Any = None,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor]:
+    tensors = input_ids, mm_token_type_ids, image_grid_thw, video_grid_thw
+    if video_grid_thw is None:
+        return _positions(model, *tensors, attention_mask)
+    rate = model.config.vision_config.tokens_per_second
+    # transformers 5.17 cuts the seconds down to a whole number. Our op has no other steps.
+    if "int" not in inspect.unwrap(model.get_rope_index).__code__.co_names or not isinstance(rate, int):
+        return stock(model, *tensors, second_per_grid_ts, attention_mask, **kwargs)
+    seconds = torch.as_tensor([1] * len(video_grid_thw) if second_per_grid_ts is None else second_per_grid_ts)
+    steps = (seconds[: len(video_grid_thw)].long() * rate).to(input_ids.device, non_blocking=seconds.is_cpu)
+    return _positions(model, *tensors, attention_mask, time_steps=steps)
+
+
+_KINDS = ("positions",)
+CLIPS = Patch("positions of clips", _KINDS, {"get_rope_index": _rope_index})
+FRAMES = Patch(
+    "positions of frames", _KINDS, {"get_rope_index": partial(_rope_index, _frames_are_apart=True)}
+)
+TIMED_CLIPS = Patch("positions of timed clips", _KINDS, wraps={"get_rope_index": _timed_rope_index})
