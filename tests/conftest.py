@@ -1,8 +1,7 @@
 import os
 
-os.environ.setdefault(
-    "OMP_WAIT_POLICY", "PASSIVE"
-)  # parallel workers' idle threads would spin on one another's cores
+# Idle threads of parallel workers would spin on one another's cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import pytest
 import torch
@@ -34,6 +33,7 @@ def pytest_runtest_setup(item):
 
 def pytest_configure():
     torch.set_num_threads(2)  # enough to exercise threading, and few enough for parallel workers
+    torch.backends.cudnn.allow_tf32 = False  # or a stock model's convolution would be a poor oracle
 
 
 @pytest.fixture(params=["cpu", CUDA])

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
 
 import torch_mmops as mm
 from torch_mmops.transformers.patching import Method, Patch
-from torch_mmops.transformers.wrappers import is_plain
+from torch_mmops.transformers.wrappers import is_plain, is_plain_linear
 
 _ACTIVATIONS: dict[type, str] = {
     nn.SiLU: "silu",
@@ -19,6 +20,7 @@ _ACTIVATIONS: dict[type, str] = {
     activations.NewGELUActivation: "gelu_tanh",
     activations.QuickGELUActivation: "quick_gelu",
 }
+_LEAST_ROWS_TO_PAD = 512  # with fewer, a copy of the weights costs more than their products
 
 
 def activation_of(module: Any) -> str | None:
@@ -44,9 +46,30 @@ def _norm(stock: Method, norm: Any, /, hidden_states: Tensor) -> Tensor:
     return mm.rms_norm(hidden_states, weight, norm.variance_epsilon)
 
 
+def _missing_channels(mlp: Any, x: Tensor) -> int:
+    """cuBLAS's fast kernels need rows of whole vectors. Qwen2.5-VL's 3,420 channels take four times as long."""
+    missing = -getattr(mlp.down_proj, "in_features", 0) % 8
+    if not (missing and x.is_cuda) or torch.compiler.is_compiling():  # Inductor pads by itself
+        return 0
+    is_plain_mlp = all(map(is_plain_linear, (mlp.gate_proj, mlp.up_proj, mlp.down_proj)))
+    return missing if is_plain_mlp and x.numel() >= _LEAST_ROWS_TO_PAD * x.shape[-1] else 0
+
+
+def _padded_mlp(mlp: Any, x: Tensor, activation: str, missing: int) -> Tensor:
+    def project(linear: nn.Linear) -> Tensor:
+        bias = None if linear.bias is None else F.pad(linear.bias, (0, missing))
+        return F.linear(x, F.pad(linear.weight, (0, 0, 0, missing)), bias)
+
+    hidden = mm.gated_activation(project(mlp.gate_proj), project(mlp.up_proj), activation)
+    return F.linear(hidden, F.pad(mlp.down_proj.weight, (0, missing)), mlp.down_proj.bias)
+
+
 def _gated_mlp(mlp: Any, x: Tensor) -> Tensor:
-    gate, up, act_fn = mlp.gate_proj(x), mlp.up_proj(x), mlp.act_fn
+    act_fn = mlp.act_fn
     activation = activation_of(act_fn)
+    if activation and (missing := _missing_channels(mlp, x)):
+        return _padded_mlp(mlp, x, activation, missing)
+    gate, up = mlp.gate_proj(x), mlp.up_proj(x)
     if activation is None or gate.dtype != up.dtype or is_distributed(gate):
         return mlp.down_proj(act_fn(gate) * up)
     return mlp.down_proj(mm.gated_activation(gate, up, activation))

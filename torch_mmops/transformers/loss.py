@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import torch_mmops as mm
 from torch_mmops.transformers.patching import Method, Patch, by_name
-from torch_mmops.transformers.wrappers import is_plain
+from torch_mmops.transformers.wrappers import is_plain_linear
 
 
 class _Unprojected:
@@ -40,7 +40,7 @@ class _WithoutLogits:
         rows = mm.masked_select_rows(hidden_states, self._is_labelled.to(hidden_states.device), self._count)
         targets = mm.masked_select_rows(self._targets, self._is_labelled, self._count)
         reduction = "mean" if num_items_in_batch is None else "sum"
-        if is_plain(head, nn.Linear) and type(head.weight) in (nn.Parameter, Tensor):
+        if is_plain_linear(head):
             loss = mm.linear_cross_entropy(
                 rows, head.weight, targets.to(rows.device), head.bias, reduction, self._ignored
             )

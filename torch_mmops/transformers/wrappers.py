@@ -6,7 +6,7 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 Place = tuple[Any, Callable[[Any], None]]  # a value, and how to replace it
 
@@ -65,3 +65,8 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
         or hooks._global_forward_hooks
         or hooks._global_forward_pre_hooks
     )
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether `module` is `F.linear` of weights that are ordinary tensors, and so neither sharded nor quantized."""
+    return is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor)

@@ -63,8 +63,8 @@ Tensor forward_shape(In gate, OptionalIn up, std::string_view activation) {
 }
 
 Tensor forward(In gate, OptionalIn up, std::string_view activation) {
-  const Tensor out = forward_shape(gate, up, activation);
   const Op op("gated_activation", {"gate", gate});
+  const Tensor out = op.empty(check(op, gate, up, activation), gate.scalar_type());
   const Backend backend = op.open();
   if (out.numel() > 0)
     backend.run(gate_job<GateForward>(op, {&out, &gate, given(up) ? &*up : &gate}, out.size(-1), !given(up),
