@@ -8,7 +8,7 @@ CSRC = $(shell find csrc -type f)
 TORCH ?= torch>=2.11
 export PATH := $(PREFIX)/bin:$(PATH)
 
-.PHONY: demo test sanitize-cpu sanitize-cuda check-packaging bench lint format test-build toolchain
+.PHONY: demo test sanitize-cpu sanitize-cuda check-kernels check-packaging bench docs lint format test-build toolchain
 
 demo: toolchain
 	$(INSTALL) --no-build-isolation --editable .
@@ -23,12 +23,19 @@ sanitize-cpu: test-build
 sanitize-cuda: test-build
 	$(PYTHON) tools/sanitize_cuda.py $(WORKERS) $(ARGS)
 
+check-kernels:
+	python3 tools/check_kernels.py $(ARGS)
+
 check-packaging:
 	tools/check_packaging.sh '$(TORCH)'
 
 bench: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[bench]'
 	$(PYTHON) -m benchmarks $(ARGS)
+
+docs:
+	$(PYTHON) tools/write_reference.py
+	$(PYTHON) -m benchmarks.publish
 
 lint: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[lint,transformers]'

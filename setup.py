@@ -68,6 +68,7 @@ def extension() -> Extension:
         link = ["-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
         # Python's own flags make signed overflow wrap, which would hide it from UBSan.
         cxx += [*link, "-O1", "-g1", "-fno-wrapv", "-fstrict-overflow", "-fno-omit-frame-pointer"]
+    cxx += os.environ.get("CXXFLAGS", "").split()  # last, so that they win
     options = {
         "name": "torch_mmops._C",
         "include_dirs": [str(Path("csrc").resolve())],

@@ -198,7 +198,7 @@ _LIBRARY = torch.library.Library("mmops", "FRAGMENT")
 
 
 def register(*names: str, leading: tuple[str, ...] = ()) -> None:
-    """Lets vmap take these ops. They may take the batch as one more leading dimension of the `leading` arguments."""
+    """Lets vmap take these ops. The `leading` arguments may take the batch as one more leading dimension."""
     for name in names:
         torch.library.register_vmap(f"mmops::{name}", partial(_rule, name, leading), lib=_LIBRARY)
 

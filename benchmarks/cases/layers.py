@@ -1,4 +1,4 @@
-"""Rotary embeddings, norms and gates, in bfloat16. The peers are transformers' spelling and Liger-Kernel's."""
+"""Rotary embeddings, norms and gates, in bfloat16. The peers are transformers and Liger-Kernel."""
 
 import importlib
 import importlib.util
@@ -18,7 +18,7 @@ TOLERANCE = 0.01
 
 
 def liger(setting: Setting, file: str, name: str, call: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
-    """Its autograd function as a peer, if it is installed. It overwrites its input or the incoming gradient."""
+    """Its autograd function as a peer, if it is installed. It works in place."""
     if setting.device != "cuda" or not importlib.util.find_spec("liger_kernel"):
         return {}
     return {

@@ -417,3 +417,21 @@ def test_bfloat16_at_real_widths_is_as_near_float32_as_stock(name, cuda, monkeyp
     assert all(
         error <= 1.1 * allowed for errors in ours for error, allowed in zip(errors, stocks, strict=True)
     )
+
+
+@pytest.mark.parametrize("rows", [4, 600])
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_an_mlp_whose_width_is_no_multiple_of_8(rows, is_hooked, cuda, monkeypatch):
+    monkeypatch.setitem(GRIDDED["qwen2_5_vl"]["vision_config"], "intermediate_size", 20)
+    mlps = [model.model.visual.blocks[0].mlp for model in stock_and_patched("qwen2_5_vl", cuda)]
+    x, results = torch.randn(rows, 16, device=cuda), []
+    for mlp in mlps:
+        for linear in mlp.gate_proj, mlp.up_proj, mlp.down_proj:
+            linear.bias.data.fill_(0.5)
+        if is_hooked:
+            mlp.up_proj.register_forward_hook(lambda _, args, out: 2 * out)
+        with OpNames() as seen:
+            out = mlp(x)
+        results.append(with_gradients(mlp, out, out.square().mean()))
+    assert_close(*results)
+    assert ("aten::constant_pad_nd" in seen.names) == (rows == 600 and not is_hooked)

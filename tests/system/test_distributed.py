@@ -24,6 +24,7 @@ import torch_mmops as mm
 import torch_mmops.distributed
 from torch_mmops.transformers import unpatch
 
+import batches
 import tiny_models
 from helpers import runs_our_experts
 from table import ENTRIES
@@ -46,7 +47,9 @@ def join(store, rank):
 @pytest.fixture(scope="module")
 def on_each_rank(tmp_path_factory):
     """Calls a function in both processes, which all the tests share."""
-    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(RANKS)]
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["peft", "torch_mmops.distributed", "torch_mmops.transformers"])
+    pools = [ProcessPoolExecutor(1, context) for _ in range(RANKS)]
     store = tmp_path_factory.mktemp("gloo") / "store"
     for joined in [pool.submit(join, store, rank) for rank, pool in enumerate(pools)]:
         joined.result()
@@ -63,14 +66,24 @@ def train(name, wrapper, images_on_both):
     """Returns this rank's losses, stock and patched."""
     batch = tiny_models.batch(name, "cpu", images=images_on_both or dist.get_rank() == 0, video=False)
     batch["labels"] = batch["labels"].roll(dist.get_rank(), 0)
+    return train_both(name, wrapper, images_on_both, batch)
+
+
+def train_skipping(name, wrapper):
+    """The ranks have different amounts of padding."""
+    batch = batches.build(name, batches.ROWS[("right-padding", "no-padding")[dist.get_rank()]], "cpu")
+    return train_both(name, wrapper, True, batch, skip_padding=True, skip_logits=True)
+
+
+def train_both(name, wrapper, images_on_both, batch, **options):
     losses = []
-    for model in tiny_models.stock_and_patched(name, "cpu"):
+    for model in tiny_models.stock_and_patched(name, "cpu", **options):
         if wrapper == "ddp":
             model = DistributedDataParallel(model, find_unused_parameters=True)
         else:
             if not images_on_both:
                 keep_ranks_in_step(model, name, batch)
-            for module in *model.get_decoder().layers, model:
+            for module in *model.get_decoder().layers, *[model.lm_head] * (wrapper == "fsdp2-head"), model:
                 fully_shard(module, mesh=mesh())
         losses.append(losses_of(model, batch))
     return losses
@@ -104,6 +117,13 @@ def test_a_patched_model_trains_to_the_same_losses(on_each_rank, name, wrapper, 
     for stock, patched in on_each_rank(train, name, wrapper, images_on_both):
         assert patched == pytest.approx(stock, rel=1e-4)
         assert stock[-1] != pytest.approx(stock[0], rel=1e-2)
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp2", "fsdp2-head"])
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe"])
+def test_without_padding_and_logits(on_each_rank, name, wrapper):
+    for stock, patched in on_each_rank(train_skipping, name, wrapper):
+        assert patched == pytest.approx(stock, rel=1e-4)
 
 
 def shard_experts(model):

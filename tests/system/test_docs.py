@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import torch_mmops
+
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
@@ -28,3 +30,22 @@ def test_page(page, device, tmp_path):
 def test_sparse_convolution_matches_conv3d(device, capsys):
     runpy.run_path(str(ROOT / "examples/sparse_conv.py"))["main"](device)
     assert "match conv3d" in capsys.readouterr().out
+
+
+def test_the_reference_is_current_and_complete():
+    page = (ROOT / "docs/api.md").read_text()
+    assert page == runpy.run_path(str(ROOT / "tools/write_reference.py"))["page"](), "run `make docs`"
+    public = [*torch_mmops.__all__, *torch_mmops.transformers.__all__]
+    assert sorted(re.findall(r"^### (\w+)", page, re.MULTILINE)) == sorted(public)
+
+
+@pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]

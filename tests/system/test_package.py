@@ -21,12 +21,17 @@ def test_schemas():
         "\n".join(stored_schemas()),
         """\
 mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
+mmops::_class_gradients(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor sums, Tensor kept, int ignore_index, float softcap, bool[3] wanted) -> (Tensor, Tensor, Tensor)
+mmops::_class_losses(Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float softcap, bool keep) -> (Tensor losses, Tensor sums, Tensor kept)
+mmops::_gated_activation_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor)
 mmops::_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
 mmops::_put_(Tensor(a!) x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> ()
 mmops::_raise_fault(int device) -> ()
 mmops::_reduce_ties(Tensor values, Tensor offsets, Tensor? index, Tensor rivals, Tensor own, bool share) -> Tensor
+mmops::_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, float offset, bool wants_weight) -> (Tensor, Tensor)
+mmops::_rotary_transposed(Tensor x, Tensor cos, Tensor sin, bool interleaved) -> Tensor
 mmops::_row_dots(Tensor a, Tensor? a_index, Tensor b, Tensor b_index) -> Tensor
 mmops::_scaled_dispatch(Tensor x, Tensor slot, Tensor source, Tensor? weights, SymInt size) -> Tensor
 mmops::_scaled_gather(Tensor x, Tensor index, Tensor weights) -> Tensor
@@ -36,24 +41,35 @@ mmops::_text_image_gather(Tensor(a!) input, Tensor text_input, Tensor image_inpu
 mmops::_text_image_scatter(Tensor input, Tensor(a!) text_input, Tensor(b!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
 mmops::combine(Tensor rows, Tensor slot, Tensor source, Tensor? weights=None, Tensor? base=None) -> Tensor
 mmops::dispatch(Tensor x, Tensor slot, Tensor source) -> Tensor
+mmops::frame_offsets(Tensor grids, SymInt size) -> Tensor
+mmops::gated_activation(Tensor gate, Tensor? up=None, str activation="silu") -> Tensor
 mmops::gather_rows(Tensor x, Tensor index) -> Tensor
 mmops::grouped_scatter_add(Tensor base, Tensor x, Tensor counts, Tensor groups) -> Tensor
 mmops::grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor groups) -> ()
 mmops::index_put(Tensor x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> Tensor
 mmops::index_put_(Tensor(a!) x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> ()
 mmops::join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> Tensor
+mmops::linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, str reduction="mean", int ignore_index=-100, float? softcap=None) -> Tensor
 mmops::masked_scatter_rows(Tensor base, Tensor mask, Tensor src, bool accumulate=False) -> Tensor
 mmops::masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()
 mmops::masked_select_rows(Tensor x, Tensor mask, SymInt size) -> Tensor
 mmops::masked_zero_rows(Tensor x, Tensor mask) -> Tensor
+mmops::mrope_positions(Tensor token_types, Tensor? image_grids=None, Tensor? video_grids=None, Tensor? mask=None, int merge_size=2, int merged_frames=1, Tensor? time_steps=None, bool frames_are_apart=False) -> (Tensor positions, Tensor deltas)
+mmops::patch_interpolation(Tensor grids, int side, SymInt size, int merge_size=2) -> (Tensor indices, Tensor weights)
+mmops::patch_positions(Tensor grids, SymInt size, int merge_size=2) -> Tensor
 mmops::permute(Tensor x, int[] dims) -> Tensor
+mmops::repad(Tensor rows, Tensor mask) -> Tensor
+mmops::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0.) -> Tensor
+mmops::rotary(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor
 mmops::route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, Tensor? weights=None, str reduce="sum") -> Tensor
 mmops::split_rows(Tensor x, Tensor slot, Tensor source, Tensor offsets, SymInt[] sizes) -> Tensor[]
 mmops::stack(Tensor[] tensors, int dim=0) -> Tensor
 mmops::text_image_gather_scatter(Tensor(a!) input, Tensor(b!) text_input, Tensor(c!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index, bool is_scatter) -> ()
 mmops::text_image_index(Tensor token_type_ids) -> (Tensor text_index, Tensor image_index)
-mmops::unstack(Tensor x, int dim=0) -> Tensor[]""",
+mmops::unpad(Tensor x, Tensor mask, SymInt size) -> (Tensor rows, Tensor offsets)
+mmops::unstack(Tensor x, int dim=0) -> Tensor[]
+mmops::window_order(Tensor grids, int window, SymInt size, SymInt windows, int merge_size=2) -> (Tensor order, Tensor offsets)""",
     )
 
 

@@ -107,12 +107,33 @@ FAULTS = {
         [6],
         "mmops::grouped_scatter_add: count 3 is outside 0..2",
     ),
+    "kGrid": Fault(
+        lambda x, grid: mm.patch_positions(grid[None], 4)[:, 1],
+        [1, 2, 3],
+        [1, 2, 2],
+        [0, 1, 0, 1],
+        "mmops::patch_positions: grid 0 must have sizes from 1 to 65,535, and its height and width must be multiples of 2",
+    ),
+    "kGridTotal": Fault(
+        lambda x, grid: mm.frame_offsets(grid[None], 2),
+        [3, 2, 2],
+        [2, 2, 2],
+        [0, 4, 8],
+        "mmops::frame_offsets: the grids make 3, but the size given is 2",
+    ),
+    "kGridTokens": Fault(
+        lambda x, values: mm.mrope_positions(values[None, :3], values[None, 3:])[0][2, 0],
+        [0, 1, 0, 1, 2, 4],
+        [0, 1, 1, 1, 2, 4],
+        [0, 1, 2],
+        "mmops::mrope_positions: the image or video tokens do not match their grids, at flat position 1",
+    ),
 }
 each_fault = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
 
 
 def test_every_kind_of_fault_is_listed():
-    header = (Path(__file__).parents[2] / "csrc/common/faults.h").read_text()
+    header = (Path(__file__).parents[2] / "csrc/common/base/faults.h").read_text()
     assert re.findall(r"^  (k\w+),", header, re.MULTILINE) == list(FAULTS)
 
 

@@ -33,7 +33,8 @@ def _check_option(option: str, root: nn.Module, matches: list[Match]) -> None:
     ]
     if not any(change.kinds == (option,) for _, change, _ in needed):
         raise ValueError(
-            f"{type(root).__name__} cannot take {option}: it has no module for which that is known to be right"
+            f"{type(root).__name__} cannot take {option}: "
+            "it has no module for which that is known to be right"
         )
     for name, _, reason in needed:
         if reason:

@@ -18,7 +18,7 @@ _flash_forward = torch.ops.aten._flash_attention_forward.default
 
 
 class Sequences(NamedTuple):
-    """Where sequences start among a batch's tokens, taken in flat order. A language model gets it for its mask."""
+    """Where sequences start among a batch's tokens, in flat order. A language model gets it as its mask."""
 
     offsets: Tensor
     """int32, `[sequences + 1]`."""
@@ -28,7 +28,7 @@ class Sequences(NamedTuple):
     """If padding was dropped: `[B, S]`, the token at each place of the padded batch, or -1."""
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_flash(device: torch.device) -> bool:
     is_on = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
     return is_on and torch.cuda.get_device_properties(device).major >= 8
@@ -51,7 +51,9 @@ def attend(
             q, k, v, offsets, offsets, longest, longest, 0.0, is_causal, False, scale=scale
         )[0]
 
-    attention = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+    attention: Callable[..., Tensor] = partial(
+        F.scaled_dot_product_attention, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+    )
     heads = [tensor.transpose(0, 1)[None] for tensor in (q, k, v)]
     if torch.compiler.is_compiling():  # the offsets cannot be read, so they become a mask
         owners = torch.ops.mmops._segment_ids(offsets, q.shape[0])

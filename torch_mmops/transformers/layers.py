@@ -47,7 +47,7 @@ def _norm(stock: Method, norm: Any, /, hidden_states: Tensor) -> Tensor:
 
 
 def _missing_channels(mlp: Any, x: Tensor) -> int:
-    """cuBLAS's fast kernels need rows of whole vectors. Qwen2.5-VL's 3,420 channels take four times as long."""
+    """cuBLAS's fast kernels need rows of whole vectors, which Qwen2.5-VL's 3,420 channels are not."""
     missing = -getattr(mlp.down_proj, "in_features", 0) % 8
     if not (missing and x.is_cuda) or torch.compiler.is_compiling():  # Inductor pads by itself
         return 0

@@ -12,7 +12,7 @@ from torch_mmops.transformers.wrappers import is_plain_linear
 
 
 class _Unprojected:
-    """Stands in for the logits. It is no tensor, so a `forward` that did anything else with them would fail."""
+    """Stands in for the logits. It is no tensor, so a `forward` that used them otherwise would fail."""
 
     def __init__(self, hidden_states: Tensor) -> None:
         self.hidden_states = hidden_states

@@ -31,7 +31,8 @@ def _fit(change: Patch, stock: type[nn.Module], module: nn.Module) -> tuple[Patc
     if reason := change.mismatch(stock, own):
         if change.must_fit:
             raise RuntimeError(
-                f"cannot patch {stock.__name__} of transformers {transformers.__version__}: {reason}. Nothing was changed."
+                f"cannot patch {stock.__name__} of transformers {transformers.__version__}: {reason}. "
+                "Nothing was changed."
             )
         return change, reason
     if change not in patches_of(module):

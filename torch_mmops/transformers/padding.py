@@ -1,4 +1,4 @@
-"""Running a language model on sequences that lie end to end: a packed batch, or a padded one less its padding."""
+"""A language model on sequences that lie end to end: a packed batch, or a padded one less its padding."""
 
 from itertools import accumulate
 from typing import Any
@@ -100,8 +100,9 @@ def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -
     kwargs = by_name(model, args, kwargs)
     given, tokens = kwargs.get("attention_mask"), kwargs.get("inputs_embeds")
     tokens = kwargs.get("input_ids") if tokens is None else tokens
-    is_padding_mask = isinstance(given, Tensor) and tokens is not None and given.shape == tokens.shape[:2]
-    if not (is_padding_mask and _takes_sequences(model, kwargs)):
+    if not isinstance(given, Tensor) or tokens is None or given.shape != tokens.shape[:2]:
+        return stock(model, **kwargs)
+    if not _takes_sequences(model, kwargs):
         return stock(model, **kwargs)
     mask = given.to(tokens.device, torch.bool)
     *lengths, hidden_features = (
@@ -113,7 +114,7 @@ def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -
     if size == mask.numel():
         return stock(model, **kwargs | {"attention_mask": _sequences(lengths, mask.device)})
 
-    unpadded = {
+    unpadded: dict[str, Any] = {
         name: mm.unpad(kwargs[name].to(mask.device), mask, size)[0][None]
         for name in _BY_TOKEN
         if kwargs.get(name) is not None
@@ -123,7 +124,7 @@ def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -
     unpadded["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
     outputs = stock(model, **kwargs | unpadded | {"return_dict": True})
 
-    def repad(rows: Tensor | None) -> Tensor | None:
+    def repad(rows: Tensor | None) -> Any:
         return None if rows is None else mm.repad(rows.flatten(0, -2), mask.to(rows.device))
 
     outputs.last_hidden_state = repad(outputs.last_hidden_state)

@@ -12,16 +12,22 @@ from torch_mmops.transformers.patching import Method, Patch
 
 
 def _positions(
-    model: Any, ids: Tensor, types: Tensor, *tensors: Tensor | None, **options: Any
+    model: Any,
+    ids: Tensor,
+    types: Tensor,
+    images: Tensor | None,
+    videos: Tensor | None,
+    mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`tensors` are the grids of the images, those of the videos, and the mask."""
-    types, images, videos, mask = (
-        tensor if tensor is None else tensor.to(ids.device, non_blocking=tensor.is_cpu)
-        for tensor in (types, *tensors)
-    )
+    def placed(tensor: Any) -> Any:
+        return None if tensor is None else tensor.to(ids.device, non_blocking=tensor.is_cpu)
+
+    is_real = None if mask is None else placed(mask).bool()
     merge = model.config.vision_config.spatial_merge_size
-    mask = mask if mask is None else mask.bool()
-    positions, deltas = mm.mrope_positions(types, images, videos, mask, merge, **options)  # type: ignore[arg-type]
+    positions, deltas = mm.mrope_positions(
+        placed(types), placed(images), placed(videos), is_real, merge, **options
+    )
     return positions.to(ids.dtype), deltas
 
 

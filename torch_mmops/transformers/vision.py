@@ -1,4 +1,4 @@
-"""The vision towers that take images of any size: their positions, their attention and their patch embedding."""
+"""The vision towers that take images of any size: their positions, attention and patch embedding."""
 
 from functools import partial
 from typing import Any

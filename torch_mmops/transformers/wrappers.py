@@ -54,7 +54,7 @@ def replacement(module: nn.Module, method: str) -> Any:
 
 
 def is_plain(module: nn.Module, *classes: type) -> bool:
-    """Whether calling `module` runs the `forward` of one of `classes` and nothing else, so that we may do its work."""
+    """Whether a call runs the `forward` of one of `classes` and nothing else, so that we may do its work."""
     hooks = nn.modules.module
     return type(module) in classes and not (
         "forward" in module.__dict__
@@ -68,5 +68,5 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
 
 
 def is_plain_linear(module: Any) -> bool:
-    """Whether `module` is `F.linear` of weights that are ordinary tensors, and so neither sharded nor quantized."""
+    """Whether a call is `F.linear` of ordinary tensors, neither sharded nor quantized."""
     return is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor)

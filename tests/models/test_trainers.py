@@ -1,0 +1,234 @@
+"""Training as people do it, with both options on. The oracle is the same run of the stock model."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+from torch_mmops.transformers import patch
+
+import batches
+import tiny_models
+from batches import ROWS
+from helpers import OpNames
+from tiny_models import (
+    GRIDDED,
+    IMAGE,
+    IMAGE_END,
+    IMAGE_START,
+    ORDERS,
+    PATCH,
+    stock_and_patched,
+    with_gradients,
+)
+
+BOTH = {"skip_padding": True, "skip_logits": True}
+
+
+def step(model, batch):
+    loss = model.train()(**batch, use_cache=False).loss
+    loss.backward()
+    return loss.detach(), *(p.grad for p in model.parameters() if p.grad is not None)
+
+
+def error_of(results, expected):
+    got, want = (torch.cat([t.flatten().float() for t in tensors]) for tensors in (results, expected))
+    return (got - want).norm() / want.norm()
+
+
+@pytest.mark.parametrize("name", GRIDDED)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(name, reentrant, device):
+    batch, results = batches.build(name, ROWS["right-padding"], device), []
+    for model in stock_and_patched(name, device, **BOTH):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        results.append(step(model, batch))
+    torch.testing.assert_close(results[1], results[0], rtol=1e-3, atol=3e-5)
+
+
+@pytest.mark.parametrize("name", GRIDDED)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast(name, dtype, device):
+    all_experts = {"num_experts_per_tok": 8, "moe_k": 8}  # so that rounding cannot tip a router
+    stock, patched = (model.train() for model in stock_and_patched(name, device, text=all_experts, **BOTH))
+    batch = batches.build(name, ROWS["right-padding"], device)
+
+    def gradients(model, is_cast):
+        with torch.autocast(device, dtype, is_cast):
+            loss = model(**batch, use_cache=False).loss
+        assert loss.dtype == torch.float32
+        return with_gradients(model, loss, loss)
+
+    exact = gradients(stock, False)
+    assert error_of(gradients(patched, True), exact) < 1.5 * error_of(gradients(stock, True), exact)
+
+
+def with_lora(model):
+    import peft  # slow to import
+
+    torch.manual_seed(1)
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    )
+
+
+def stock_and_both_orders(build, wrap):
+    for order in "stock", *ORDERS:
+        model = build()
+        if order == "patch-first":
+            patch(model, **BOTH)
+        model = wrap(model)
+        if order == "patch-last":
+            patch(model, **BOTH)
+        yield model
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
+def test_lora(name, device):
+    batch = batches.build(name, ROWS["right-padding"], device)
+    versions = stock_and_both_orders(lambda: tiny_models.model(name, device), with_lora)
+    expected = step(next(versions), batch)
+    for model in versions:
+        with OpNames() as seen:
+            assert error_of(step(model, batch), expected) < 1e-4
+        assert {"mmops::unpad", "mmops::gated_activation", "mmops::_class_losses"} <= seen.names
+
+
+@pytest.mark.slow
+def test_qlora(device, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    import peft
+
+    tiny_models.model("qwen3_vl", "cpu", text={"intermediate_size": 64}).save_pretrained(tmp_path)
+    batch = batches.build("qwen3_vl", ROWS["right-padding"], device)
+
+    def build():
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        return transformers.AutoModelForImageTextToText.from_pretrained(
+            tmp_path, quantization_config=config, device_map=device
+        )
+
+    versions = stock_and_both_orders(
+        build, lambda model: with_lora(peft.prepare_model_for_kbit_training(model))
+    )
+    expected, *results = (step(model, batch) for model in versions)
+    assert max(error_of(result, expected) for result in results) < 1e-4
+
+
+def settings(device, folder):
+    return {
+        "output_dir": folder,
+        "use_cpu": device == "cpu",
+        "bf16": False,
+        "max_steps": 3,
+        "gradient_accumulation_steps": 2,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+
+
+def assert_same_runs(stock, *patched):
+    def figures(trainer):
+        trainer.train()
+        return [(log["loss"], log["grad_norm"]) for log in trainer.state.log_history if "loss" in log]
+
+    expected = figures(stock)
+    for trainer in patched:
+        with OpNames() as seen:
+            torch.testing.assert_close(figures(trainer), expected, rtol=1e-3, atol=0)
+        assert "mmops::rms_norm" in seen.names
+    assert len(expected) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe"])
+def test_trainer_with_gradient_accumulation(name, device, tmp_path):
+    kinds = ["right-padding", "only-text", "a-row-of-text", "videos-and-images"]
+    data = [batches.build(name, ROWS[rows], "cpu") for rows in kinds]
+    sizes = {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}
+    stock, patched = (
+        transformers.Trainer(
+            model,
+            transformers.TrainingArguments(**settings(device, tmp_path), **sizes),
+            lambda rows: rows[0],
+            data,
+        )
+        for model in stock_and_patched(name, device, **BOTH)
+    )
+    assert_same_runs(stock, patched)
+    assert patched.evaluate(data)["eval_loss"] == pytest.approx(stock.evaluate(data)["eval_loss"], rel=1e-3)
+
+
+def tiny_tokenizer():
+    special = {
+        "<pad>": 0,
+        "<unk>": 1,
+        "<eos>": 2,
+        "<|image_pad|>": IMAGE,
+        "<|vision_start|>": IMAGE_START,
+        "<|vision_end|>": IMAGE_END,
+    }
+    words = {str(id): id for id in range(96) if id not in special.values()}
+    backend = Tokenizer(models.WordLevel(special | words, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.Whitespace()
+    backend.add_special_tokens(list(special))
+    template = "{% for turn in messages %}{{ turn.content }}{% endfor %} 3"
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>", chat_template=template
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("packing", [False, True], ids=["padded", "packed"])
+def test_sft_trainer(packing, device, tmp_path):
+    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    data = datasets.Dataset.from_dict(
+        {"input_ids": [torch.randint(3, IMAGE, (n,)).tolist() for n in range(3, 19)]}
+    )
+
+    def trainer(model):
+        config = trl.SFTConfig(
+            **settings(device, tmp_path), per_device_train_batch_size=2, packing=packing, max_length=32
+        )
+        return trl.SFTTrainer(model, config, train_dataset=data, processing_class=tiny_tokenizer())
+
+    stock, patched = stock_and_patched("qwen3_vl", device, **BOTH)
+    patched_last = trainer(tiny_models.model("qwen3_vl", device))
+    patch(patched_last.model, **BOTH)
+    assert_same_runs(trainer(stock), trainer(patched), patched_last)
+
+
+@pytest.mark.slow
+def test_the_finetuning_example(device, tmp_path, capsys):
+    images = Qwen2VLImageProcessorPil(patch_size=PATCH, size={"shortest_edge": 16, "longest_edge": 256})
+    for part in tiny_models.model("qwen3_vl", "cpu"), tiny_tokenizer(), images:
+        part.save_pretrained(tmp_path)
+    for width in 8, 20:
+        Image.new("RGB", (width, 8), "red").save(tmp_path / f"{width}.png")
+    lines = [{"image": f"{width}.png", "question": "4 5", "answer": f"{width} 7"} for width in (8, 20)]
+    (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples/finetune.py"))["main"]
+
+    def losses(*arguments):
+        main(
+            [*map(str, arguments), "--device", device, "--dtype=float32", "--steps=4", "--learning-rate=1e-3"]
+        )
+        _, *steps, speed = capsys.readouterr().out.splitlines()
+        assert speed.endswith("x stock")
+        ours, stock = ([float(line.split()[column]) for line in steps] for column in (1, 3))
+        assert ours == pytest.approx(stock, rel=1e-2) and ours[-1] < ours[0]
+        return ours
+
+    losses(tmp_path)
+    data = "--data", tmp_path / "chats.jsonl"
+    before = losses(tmp_path, *data, "--output", tmp_path / "tuned")
+    assert losses(tmp_path / "tuned", *data)[0] < before[-1]
