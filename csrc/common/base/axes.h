@@ -27,12 +27,12 @@ struct Axes {
     return true;
   }
 
-  // For axes that have nearly always merged into one. The rest is out of line, to keep kernels small.
+  // The byte offset of `position`. One axis is the usual case; more go out of line, to keep kernels small.
   MMOPS_HOST_DEVICE int64_t offset(int64_t position) const {
     return rank <= 1 ? position * stride[0] : outlined_walk(position);
   }
 
-  // The same, for where several axes are the rule. There must be at least one.
+  // The same, inline, for callers that usually have several axes. There must be at least one.
   MMOPS_HOST_DEVICE int64_t walk(int64_t position) const {
     int64_t sum = 0;
     MMOPS_KEEP_LOOP

@@ -7,7 +7,7 @@
 
 namespace mmops {
 
-// A sum of exponentials, relative to the largest exponent in it.
+// The state of an online softmax: `top` is the largest x so far, and `sum` is the sum of exp(x - top).
 template <class Real>
 struct ExpSum {
   Real top, sum;

@@ -41,6 +41,7 @@ struct Mailbox {
   Fault fault;
 };
 
+// The mailbox's counterpart in device memory, on which threads compete to post.
 struct MailboxClaim {
   uint32_t posted;
   uint32_t call;  // the last call that posted

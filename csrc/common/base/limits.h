@@ -8,7 +8,7 @@ namespace mmops {
 // Plans number their keys in 32 bits.
 constexpr int64_t kMaxKeys = INT32_MAX;
 
-// An expanded or empty tensor can have any shape. Below this, 128 of them can be added up.
+// The bytes that a shape may span, even if it is expanded or empty. 128 such sizes add up without overflow.
 constexpr int64_t kMaxBytes = int64_t(1) << 55;
 
 // The rows that one call may visit. Only expanded indices reach it, and they would take hours.

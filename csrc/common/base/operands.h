@@ -21,7 +21,7 @@ struct Row {
   MMOPS_HOST_DEVICE char* at(int64_t byte) const { return data + axes->offset(byte); }
 };
 
-// What a set of rows allows an engine to do. Rows of several tensors combine with `|`.
+// The alignment and contiguity of some rows, by which an engine picks its accessor. `|` combines tensors.
 struct Access {
   uint64_t bits = 0;             // every address, stride and length ORed together, for `access_width`
   bool contiguous = true;        // within each row
@@ -47,7 +47,7 @@ struct Rows {
   char* data = nullptr;
   int64_t count = 0;
   Bounds bounds;
-  Axes outer, inner;
+  Axes outer, inner;  // from a row's number to its start; from a byte of a row to its offset
 
   MMOPS_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
   MMOPS_HOST_DEVICE Row operator[](int64_t row) const { return {data + outer.offset(row), &inner, bounds}; }
@@ -59,8 +59,8 @@ struct Rows {
   }
 };
 
-// An index that has been loaded but not yet looked at. A thread stalls on the first use of a load, so one
-// that wants several in flight holds them in this form.
+// An index as loaded, not yet widened to int64. A thread stalls on the first use of a load, so putting off
+// the conversion keeps several loads in flight.
 struct Index {
   int32_t low, high;
   bool is_int64;

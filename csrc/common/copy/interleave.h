@@ -1,6 +1,5 @@
-// A stack of tensors that differ in strides, along a dimension with little inside it: `meshgrid`'s outputs
-// made into points, say. A strided copy for each would pass over the whole target, and fill a sliver of every
-// sector.
+// A stack of tensors that differ in strides, along a dimension with few bytes inside it, such as `meshgrid`'s
+// outputs along the last. A strided copy for each tensor would write a small part of every target sector.
 #pragma once
 
 #include <optional>

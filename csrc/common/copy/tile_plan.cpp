@@ -62,8 +62,7 @@ struct TileAxis : Axis {
     return step;
   }
 
-  // The next extent to try: half as many tiles, of about equal size, whose runs start aligned if that is
-  // cheap.
+  // The next extent to try: half as many tiles, of about equal size, with aligned runs if that is cheap.
   int64_t grown() const {
     const int64_t even = ceil_div(extent, ceil_div(ceil_div(extent, taken), 2));
     int64_t multiple = steps_to_align(source | target, kRunAlignment);
@@ -157,7 +156,8 @@ class Planner {
     return positions < 1 << (kTileBits - 1);
   }
 
-  // Each source tensor has a misalignment of its own, which only one of the two terms can carry.
+  // Whether a target run must take all of the tile along `axis` or one entry. That holds across source
+  // tensors that differ in misalignment, which only one of the two terms in Note [Tiles] can include.
   bool is_indivisible(const TileAxis& axis) const { return axis.source == kAcrossTensors && leads_differ_; }
 
   // How much of `axis` a target run takes, when the axes before it make `bytes`.
@@ -257,7 +257,7 @@ class Planner {
     across_source_runs([&](TileAxis& axis) {
       const int64_t least = box.bytes + (is_indivisible(axis) ? 2 * slack : slack);
       axis.staged = least + ((axis.source - least) & (kVecBytes - 1));
-      if (axis.halo == 1) {  // Of which only the first sector is read.
+      if (axis.halo == 1) {  // Only the first sector of this halo is read.
         box = {axis.taken * axis.staged + first_sector.bytes, axis.taken * box.runs + first_sector.runs};
         return;
       }
@@ -322,7 +322,7 @@ class Planner {
     }
   }
 
-  // Plays one warp's first read under each swizzle, and keeps the one with the fewest bank conflicts.
+  // Simulates one warp's first read under each swizzle, and keeps the one with the fewest bank conflicts.
   void choose_swizzle() {
     constexpr int kBanks = 32, kBankBytes = 4, kLongestShift = 12;
     plan_.swizzle_shift = kLongestShift;

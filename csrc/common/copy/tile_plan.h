@@ -27,7 +27,7 @@ namespace mmops {
 // A tile has fewer than 2^kTileBits runs on either side, and a target run fewer elements.
 constexpr int kTileBits = 13;
 
-constexpr int kSplit = 0;  // among the cuts
+constexpr int kSplit = 0;  // the split axis's index among the cuts
 
 // A warp gathers 8 consecutive vectors from each of 4 target runs.
 constexpr int kGatherVecs = 8, kGatherRuns = 4;
@@ -79,7 +79,7 @@ struct TilePlan {
   int staged_bytes;           // the size of the staging buffer
   int swizzle_shift;
 
-  // The staging buffer, 16 bytes on each run and 2 on each position.
+  // A tile's shared memory: the staging buffer, 16 bytes for each run and 2 for each position.
   int footprint() const { return staged_bytes + (source.count + target.count) * 16 + position_count * 2; }
 
   MMOPS_HOST_DEVICE Tile tile(uint32_t index) const {

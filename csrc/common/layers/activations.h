@@ -9,7 +9,7 @@ enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kQuickGelu, kSigmoid 
 
 template <class Real>
 struct Activated {
-  Real value, slope;
+  Real value, slope;  // the activation, and its derivative
 };
 
 // Both GELUs are x times a distribution function. In the tanh form that is sigmoid(x * (a + b * x^2)).
@@ -22,7 +22,7 @@ MMOPS_HOST_DEVICE Activated<Real> activate(Real x) {
     const Real below = Real(0.5) * (1 + Math::erf(x * Real(kSqrtHalf)));
     return {x * below, below + x * Real(kNormalDensityAtZero) * Math::exp(Real(-0.5) * x * x)};
   } else {
-    Real argument = x, rate = 1;  // of the sigmoid, and its derivative
+    Real argument = x, rate = 1;  // the sigmoid's argument, and its derivative by x
     if constexpr (kKind == Activation::kQuickGelu)
       argument = Real(kQuickGeluScale) * x, rate = Real(kQuickGeluScale);
     if constexpr (kKind == Activation::kGeluTanh) {

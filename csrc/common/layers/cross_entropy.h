@@ -44,7 +44,7 @@ struct LogitBlock {
 struct ClassLosses {
   LogitBlock logits;
   char* sums;    // an `ExpSum` for each row
-  char* losses;  // until the last block, the target's logit
+  char* losses;  // one for each row; until the last block it holds the target's logit
 
   // One thread calls this for each row, with the sum over the block.
   template <class T>
@@ -65,9 +65,9 @@ struct ClassLosses {
 // The gradient of a block: (softmax - one_hot) * grad, for each row.
 struct ClassGradients {
   LogitBlock logits;
-  const char* sums;
+  const char* sums;   // as `ClassLosses` left them
   const char* grads;  // of the losses, contiguous
-  char* out;          // laid out like the logits, and may be them
+  char* out;          // laid out like the logits, and may alias them
 };
 
 namespace cpu {

@@ -1,4 +1,4 @@
-// The gate of a feed-forward layer. Both directions are elementwise, and share their kernels' skeleton.
+// activation(gate) * up. Forward and backward are both elementwise, and share one kernel template.
 #pragma once
 
 #include "common/base/context.h"

@@ -9,8 +9,8 @@ namespace mmops {
 // A row is multiplied by `offset + weight`. Without a weight it is multiplied by 1.
 struct NormFactors {
   const char* weight;
-  int64_t stride;
-  bool is_float32;  // beside 16-bit rows
+  int64_t stride;   // in bytes
+  bool is_float32;  // the weight is float32 and the rows are 16-bit
   double offset;
 
   template <class T>
@@ -43,7 +43,7 @@ struct RmsNorm {
 };
 
 // With h = grad * factor: x_grad = r * (h - x * r^2 * mean(h * x)), and weight_grad sums grad * x * r over
-// the rows. It finds r again, which costs no memory traffic.
+// the rows. r is recomputed rather than saved, since x is read anyway.
 struct RmsNormBackward {
   enum Operand { kXGrad, kX, kGrad };
 

@@ -14,9 +14,9 @@ struct Rotary {
   RowSpace<4> space;
   int64_t turned;
   Dtype dtype;
-  bool has_float_tables;  // beside a 16-bit x
+  bool has_float_tables;  // cos and sin are float32 and x is 16-bit
   bool is_interleaved;    // a pair is two neighbours, not one channel of each half
-  bool is_transposed;
+  bool is_transposed;     // apply the transpose, which is the gradient
 };
 
 namespace cpu {

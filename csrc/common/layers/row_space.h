@@ -5,8 +5,7 @@
 
 namespace mmops {
 
-// kCount tensors of one shape, or that broadcast to it, seen as rows of `columns` elements. Strides are in
-// bytes.
+// kCount tensors that broadcast to one shape, as rows along its last dimension. Strides are in bytes.
 template <int kCount>
 struct RowSpace {
   static constexpr int kMaxAxes = 8;
@@ -37,7 +36,7 @@ struct RowSpace {
     return starts;
   }
 
-  // Takes an axis out, which leaves the rows at its start.
+  // Removes an axis and returns it. The rows that remain are those at its index 0.
   Axis remove(int axis) {
     const Axis removed = axes[axis];
     for (--rank; axis < rank; ++axis) axes[axis] = axes[axis + 1];
@@ -45,14 +44,14 @@ struct RowSpace {
     return removed;
   }
 
-  // For an op that treats all columns alike: makes one row of those that follow one another in every operand.
+  // For elementwise ops: merges the innermost axis into the columns, if it continues them in every operand.
   void join_rows() {
     for (int i = 0; i < kCount; ++i)
       if (rank == 0 || axes[0].strides[i] != columns * column_strides[i]) return;
     columns *= remove(0).extent.divisor();
   }
 
-  // How many elements of an operand one aligned access can take, if `span` of them must make whole accesses.
+  // The most elements of an operand that an aligned vector can hold, if that number must divide `span`.
   int vector_size(int operand, int element_bytes, int64_t span) const {
     if (!first.of[operand]) return kVecBytes / element_bytes;
     if (column_strides[operand] != element_bytes) return 1;

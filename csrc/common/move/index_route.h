@@ -7,7 +7,7 @@
 namespace mmops {
 
 // x[cell of e] = values[e], or the other way. Both may have batches of rows, which all use the same indices.
-// A launch takes longer the more bytes it is passed, so a lone index tensor has an instance of its own.
+// Launch time grows with the size of the parameters, so one index tensor uses kCapacity = 1.
 template <int kCapacity>
 struct IndexRoute : RouteTraits {
   static constexpr bool kInPlace = true, kScatters = true;

@@ -6,7 +6,7 @@
 namespace mmops {
 
 // out[i] = mask[i] ? src[rank[i]] : base[i]. Without ranks the masked rows become zero, and without a base
-// the other rows stay as they are. The count has been checked by whoever ranked the mask.
+// the other rows stay as they are. The sort that made `rank` has checked the true count.
 struct MaskedRoute : RouteTraits {
   static constexpr int kLookups = 1;
 

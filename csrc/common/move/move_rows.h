@@ -24,10 +24,10 @@ struct Move {
 struct RouteTraits {
   static constexpr bool kInPlace = false;  // writes to an argument, so the CPU checks before it moves
   static constexpr int kLookups = 2;       // about how many trips to memory it takes to resolve a move
-  // Its targets are in no order. It then has `const Rows* prefetched() const`: the rows of which move i
-  // reads the i-th, so that they can be prefetched before the move is resolved; or null.
+  // Whether it writes rows in arbitrary order. If so it defines `const Rows* prefetched() const`, which
+  // returns `rows` if move i always reads rows[i], so that it can be prefetched; otherwise null.
   static constexpr bool kScatters = false;
-  static constexpr bool kClears = false;
+  static constexpr bool kClears = false;  // may set `Move::clear`
   static constexpr bool kScales = false;  // may be run with weights
 };
 

@@ -63,7 +63,7 @@ struct Parts {
   MMOPS_HOST_DEVICE int64_t size(int part) const { return parts[part].end - begin(part); }
   MMOPS_HOST_DEVICE Row row(int part, int64_t i) const {
     const auto [data, pitch, end] = parts[part];
-    // Bounds are only asked of contiguous rows.
+    // The bounds are right only for contiguous rows, and no other accessor reads them.
     return {
         data + i * pitch, &inner, {data, data ? data + (size(part) - 1) * pitch + inner.size[0] : nullptr}};
   }
@@ -117,7 +117,7 @@ struct StoreParts {
   }
 };
 
-// The inverse of SplitRoute. Move g also checks the offsets of group g, in which no token may be.
+// The inverse of SplitRoute. Move g also checks the offsets of group g, since no token may lead to it.
 struct JoinRoute : RouteTraits {
   Rows tokens;
   Indices slot, offsets;

@@ -10,7 +10,7 @@
 
 namespace mmops {
 
-// What comes before a grid, or in all of them.
+// Running totals over the grids: an entry of an exclusive scan.
 struct GridTotals {
   int64_t frames, cells, windows;
 };
@@ -26,8 +26,9 @@ struct Grids {
 
   Indices sizes;  // [count, 3]
   int64_t count;
-  int64_t merge, window, merged_frames;  // that many frames make one of the grid's
-  GridTotals* starts;                    // [count + 1], which `SumGrids` writes
+  // The side of a cell in patches, the side of a window in cells, and how many frames merge into one.
+  int64_t merge, window, merged_frames;
+  GridTotals* starts;  // [count + 1], which `SumGrids` writes
 
   // A faulty grid is empty.
   MMOPS_HOST_DEVICE CellGrid operator[](int64_t g) const {
@@ -44,7 +45,7 @@ struct Grids {
   struct Found {
     int64_t index;  // of the grid, or `count` if there is none
     CellGrid grid;
-    int64_t rank;  // within it
+    int64_t rank;  // of the frame, cell or window within that grid
   };
 
   // The grid that holds frame, cell or window number `i`.

@@ -1,5 +1,5 @@
-// The steps that lay out a vision tower's input. Past the last grid, which is a fault, they write valid
-// values.
+// The steps that lay out a vision tower's input. If `SumGrids` reported a fault, they still write values that
+// are safe to index with.
 #pragma once
 
 #include "common/positions/grids.h"
@@ -44,7 +44,7 @@ struct PatchInterpolation {
     float weight[2];
   };
 
-  // In float32 and in this order, which gives the bits that transformers gets.
+  // The two neighbours along one side. The float32 operations are in transformers' order, to match its bits.
   MMOPS_HOST_DEVICE Taps taps(int64_t i, int64_t size) const {
     const float at = float(i) * float(side - 1) / float(max<int64_t>(size - 1, 1));
     const int64_t below = at;

@@ -1,27 +1,26 @@
 // The steps that give a language model's tokens their positions in time, height and width.
 //
-// Each row has a cursor. A text token takes its value and advances it by 1. The tokens of an image or a video
-// add their coordinates to it, and the last of them advances it by the grid's longer side. So one step writes
-// how far each token advances the cursor, a scan adds that up, and another step writes the positions.
+// Each row has a *cursor*: the next free position. A text token takes it and advances it by 1. The tokens of
+// an image or a video add their coordinates to it, and the last of them advances it by the grid's longer
+// side. So one step writes each token's advance, a scan adds those up, and another step writes the positions.
 #pragma once
 
 #include "common/positions/grids.h"
 
 namespace mmops {
 
-// The tokens, sorted by type: 0 is text, 1 image and 2 video. The n-th token of a type is the n-th cell of
-// its grids.
+// A plan of the tokens by type: 0 is text, 1 image and 2 video. A type's n-th token is its grids' n-th cell.
 struct TypedTokens {
   const int32_t *slot, *source, *offsets;
-  int64_t length;  // of a row
-  Grids grids[2];
+  int64_t length;         // of a row
+  Grids grids[2];         // of the images, and of the videos
   bool frames_are_apart;  // each frame of a video is placed like an image
 
   struct Token {
     int type;  // -1 for padding
     int64_t grid_index;
     CellGrid grid;  // empty unless it is of an image or a video
-    int64_t rank;   // among the tokens that share its cursor
+    int64_t rank;   // within its grid, or within its frame if frames are apart
 
     MMOPS_HOST_DEVICE bool is_last() const { return rank + 1 == grid.frames * grid.area(); }
   };
@@ -50,7 +49,7 @@ struct TokenPositions {
   TypedTokens tokens;
   int64_t count;
   const int64_t* cursors;  // after each token
-  Indices time_steps;      // optional: between the frames of each video
+  Indices time_steps;      // optional: for each video, the time between its frames
   int64_t* positions;      // [3, count]
 
   MMOPS_HOST_DEVICE int64_t cursor_before(int64_t i) const {
@@ -75,8 +74,8 @@ struct TokenPositions {
   }
 
  private:
-  // Whether it has a grid, in which it is the last or the next token of its type follows, in this row and at
-  // this cursor.
+  // Whether the token has a grid and, unless it is that grid's last, the next token of its type is in the
+  // same row with the same cursor. So a grid may not be cut short, span rows, or have text inside it.
   MMOPS_HOST_DEVICE bool fits_grid(int64_t i, const TypedTokens::Token& token) const {
     if (token.grid.area() == 0 || token.is_last()) return token.grid.area() > 0;
     if (tokens.slot[i] + 1 == tokens.offsets[token.type + 1]) return false;

@@ -1,4 +1,4 @@
-// Segments of one fixed length.
+// The segmentations whose segments all have one length.
 #pragma once
 
 #include "common/reduce/reduce_rows.h"

@@ -40,13 +40,14 @@ struct SegmentationTraits {
   static constexpr bool kTakes = !std::is_same_v<T, bool>;
 };
 
-// Whether what a segmentation names is a row: neither padding nor a fault.
+// Whether `row` is a valid row number. Padding is not, and any other value out of range is also a fault.
 template <class Segmentation>
 MMOPS_HOST_DEVICE bool names_row(int64_t row, const Rows& rows, const Faults& faults) {
   return !(Segmentation::kNegativeIsPadding && row < 0) &&
          faults.check(Segmentation::kRowFault, row, rows.count);
 }
 
+// The operands of a reduction: out[target] is the fold of its segment of `rows`, finished with base[target].
 struct Reduction {
   ReduceKind kind;
   Dtype dtype;
@@ -60,8 +61,7 @@ struct Reduction {
     return rows.access() | out.access() | base.access() | rivals.access() | own.access();
   }
 
-  // Sums without weights take complex numbers as pairs of real ones, and signed bytes wrap like unsigned
-  // ones.
+  // Unweighted sums treat complex numbers as pairs of reals. Sums of int8 run as uint8, which wraps alike.
   Dtype element_dtype() const {
     if (dtype == Dtype::kInt8 && kind == ReduceKind::kSum) return Dtype::kUInt8;
     if (dtype == Dtype::kComplexFloat && !weights) return Dtype::kFloat;

@@ -24,7 +24,7 @@ enum class ReduceKind : uint8_t {
   kMin,
   // The derivatives of max and min. An element of a row ties if rivals[row] equals own[target] there.
   kTieSum,    // the sum of the elements that tie
-  kTieShare,  // base over the number that tie
+  kTieShare,  // base divided by the number that tie
 };
 
 // Reducers derive from this, and override what they need.
@@ -33,7 +33,7 @@ struct ReducerTraits {
   using Element = T;
   using Value = Accumulator<T>;
   static constexpr bool kComparesRows = false;     // it has `term`, which makes the value to add
-  static constexpr bool kAddsFaultyAsZero = true;  // false if adding a zero changes nothing
+  static constexpr bool kAddsFaultyAsZero = true;  // a faulty row reads as zeros; false just skips it
 };
 
 template <class T>

@@ -23,8 +23,8 @@ struct Runs : SegmentationTraits {
 
   MMOPS_HOST_DEVICE int64_t key(int64_t entry) const { return format.key(sorted[entry]); }
 
-  // How many of the `most` entries after `entry`, or before it, are in its run. Each trip to memory tries
-  // several, in steps that grow until one lands outside and then shrink.
+  // How many of the `most` entries after `entry`, or before it, are in its run. A galloping search, with
+  // several probes in flight: the step grows until a probe lands outside the run, and then shrinks.
   MMOPS_HOST_DEVICE int reach(int64_t entry, int direction, int most) const {
     constexpr int kWays = 8;
     const int64_t cell = key(entry);

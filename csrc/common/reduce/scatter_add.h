@@ -8,7 +8,7 @@ namespace mmops {
 
 // x[cell of e] += values[e], element by element, with no sort: by atomics on CUDA, and in order on the CPU.
 struct ScatterAdd {
-  // A 16-bit sum would stall, and CUDA has no atomics for the rest.
+  // A 16-bit sum would stop growing once its terms round away, and CUDA has no atomics for the rest.
   static constexpr bool supports(Dtype dtype) {
     return dtype == Dtype::kFloat || dtype == Dtype::kDouble || dtype == Dtype::kInt32 ||
            dtype == Dtype::kInt64;

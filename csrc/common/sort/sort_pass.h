@@ -10,7 +10,7 @@ namespace mmops {
 constexpr int kMaxDigitBits = 9;
 constexpr int kMaxBins = 1 << kMaxDigitBits;
 
-// How labels name groups.
+// How a label, as the caller gave it, maps to a key: a group, or padding.
 enum class KeyKind : uint8_t {
   kGroup,  // the label is the group; negative is padding
   kLocal,  // likewise, and a label past the last group is padding too
@@ -18,10 +18,10 @@ enum class KeyKind : uint8_t {
   kSide,   // zero is group 0, positive is group 1; negative is padding
 };
 
-// The sizes that group 0 may have: how a mask's count is checked without a sync.
+// Checks the size of group 0, which is the true count of a mask, on the device and so without a sync.
 struct CountCheck {
-  int64_t expected = -1;  // negative: anything
-  bool exact = true;
+  int64_t expected = -1;  // negative: no check
+  bool exact = true;      // false: at most `expected`
 
   MMOPS_HOST_DEVICE void operator()(int64_t count, const Faults& faults) const {
     if (expected >= 0 && (exact ? count != expected : count > expected))

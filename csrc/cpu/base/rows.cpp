@@ -42,7 +42,7 @@ using HalfLine = char __attribute__((vector_size(kLineBytes / 2), aligned(1), ma
 
 }  // namespace
 
-// A store waits for its line to be read, and the hardware's prefetcher starts afresh at every row and page.
+// Prefetches `next`: a store must first read its line, and the hardware's prefetcher restarts at every row.
 MMOPS_VECTORIZED void copy_lines(char* to, const char* from, int64_t bytes, const char* next) {
   if (bytes < kFewestLines * kLineBytes || bytes > kMaxLines * kLineBytes) {
     std::memmove(to, from, bytes);

@@ -59,15 +59,14 @@ void gather(char* target, const char* staged, ByteRange range, Position position
   for (; next < end; ++next) std::memcpy(target + next * kBytes, staged + position(next), kBytes);
 }
 
-// The same for elements a few apart, such as one channel of some pixels: vectors can shuffle those into
-// place.
+// The same for elements a few apart, such as one channel of some pixels, which vector shuffles can gather.
 template <int kBytes, int kApart>
 MMOPS_VECTORIZED void gather_near(char* __restrict target, const char* __restrict staged, ByteRange range) {
   for (int64_t i = range.begin / kBytes; i < range.end / kBytes; ++i)
     std::memcpy(target + i * kBytes, staged + i * kApart * kBytes, kBytes);
 }
 
-// And for the reverse: kRuns runs that lie `pitch` apart take turns.
+// The reverse: interleaves kRuns staged runs that lie `pitch` apart.
 template <int kBytes, int kRuns>
 MMOPS_VECTORIZED void zip(char* __restrict target, const char* __restrict staged, int64_t pitch,
                           ByteRange range) {

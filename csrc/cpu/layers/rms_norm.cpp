@@ -5,8 +5,7 @@
 namespace mmops::cpu {
 namespace {
 
-// The weight's gradient is summed in this many parts, so that its bits do not depend on the number of
-// threads.
+// The weight's gradient is summed in up to this many parts, so its bits do not depend on the thread count.
 constexpr int64_t kParts = 64;
 
 template <class T>

@@ -13,7 +13,7 @@ constexpr int64_t kPieceBytes = 1 << 20;
 // Moves are resolved a batch at a time, so that their lookups overlap and do not wait for the stores.
 constexpr int kBatch = 32;
 
-// Rows of one index or weight are copied inline. It is memmove because an in-place op's rows may overlap.
+// Rows of 4 or 8 bytes are copied inline, with memmove because an in-place op's rows may overlap.
 inline void copy_bytes(char* to, const char* from, int64_t bytes, const char* next) {
   if (bytes == 4)
     std::memmove(to, from, 4);

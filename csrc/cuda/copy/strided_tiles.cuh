@@ -166,8 +166,8 @@ class TileCopy {
     store(run.address + byte, vec);
   }
 
-  // Climbs to the first whole sector in accesses of doubling width, skips the vectors, and climbs down again.
-  // Returns where it stopped.
+  // Stores a run's head in accesses of doubling width, up to its first whole sector. It then skips the whole
+  // vectors, and stores the tail in accesses of halving width. Returns the byte at which it stopped.
   template <int kBytes>
   __device__ int store_ends_from(const Run& run, int byte) const {
     if constexpr (kBytes == kSectorBytes) {
@@ -185,7 +185,7 @@ class TileCopy {
     }
   }
 
-  // What keeps the staged copy of a source tensor as misaligned as the tensor itself.
+  // A source tensor's *lead*: its misalignment at the tile's origin, which its staged copy must share.
   template <class Sources>
   __device__ int lead(const Sources& sources, const Offset& at) const {
     return misalignment(sources[tile_.origin.tensor + at.tensor] + tile_.origin.source);

@@ -19,7 +19,7 @@ struct Math {
 };
 
 // Calls `f` with the largest vector size that has kernels and is at most `size`, as a compile-time constant.
-// Half vectors serve the 16-bit rows that are aligned to 8 bytes: heads of 72, or a width of 3,420.
+// 16-bit floats also have vectors of 8 bytes, for heads of 72 channels or a width of 3,420.
 template <class T, class F>
 void with_vector_size(int size, F f) {
   constexpr int kFull = kVecBytes / sizeof(T);

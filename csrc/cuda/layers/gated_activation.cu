@@ -1,4 +1,4 @@
-// A thread to a few vectors of each operand.
+// The gated activation, forward and backward. Each thread takes a few vectors of each operand.
 #include "common/layers/gated_activation.h"
 #include "cuda/layers/arithmetic.cuh"
 #include "cuda/layers/policy.h"

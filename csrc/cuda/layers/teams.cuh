@@ -5,7 +5,7 @@
 
 namespace mmops::cuda {
 
-// A team takes one row at a time. It is a power of two of a warp's lanes, or some whole warps.
+// A team takes one row at a time. Its size is a power of two up to a warp, or else a multiple of a warp.
 struct Teams {
   FastDivmod size;
   int per_block;

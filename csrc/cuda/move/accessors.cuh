@@ -38,8 +38,7 @@ struct AlignedAccessor {
   __device__ void put(Target to, int i, Value vec) const { store<kStreams>(to.data + i, vec); }
 };
 
-// The same, with the source prefetched into L2 while the targets are looked up, so fewer loads need be in
-// flight.
+// The same, with fewer loads in flight: the source is prefetched into L2 while the targets are looked up.
 struct PrefetchedAccessor : AlignedAccessor<kVecBytes, 2, false> {};
 
 // Strided rows, whose runs are aligned to kBytes.

@@ -1,4 +1,5 @@
-// The row mover. A block resolves a few moves, one to a thread, and then all its threads carry them out.
+// The row mover. A block resolves a few moves (calls the route), one to a thread, and then all its threads
+// copy those rows.
 #pragma once
 
 #include "cuda/move/accessors.cuh"
@@ -63,8 +64,7 @@ struct Tiling {
   int64_t blocks() const { return ceil_div(moves * vecs, capacity); }
   int most_moves() const { return min<int>(pitch.div(capacity) + 2, kThreads); }
 
-  // Item i is vector `i % pitch` of the block's move `i / pitch`, whose first move leaves out `skipped`
-  // vectors.
+  // Item i is vector `i % pitch` of the block's move `i / pitch`. In the first move, add `skipped` to that.
   struct Tile {
     int64_t first_move, skipped;
     uint32_t begin, end;
@@ -78,8 +78,7 @@ struct Tiling {
   }
 };
 
-// To write part of a sector, L2 must first read it. Asking early gains over 10 points of copy speed on an
-// H100.
+// To write part of a sector, L2 must first read it. Prefetching gains over 10 points of H100 copy speed.
 __device__ __forceinline__ void prefetch_ragged_ends(Row row, int64_t bytes) {
   if (!row || row.axes->rank > 1) return;
   if (reinterpret_cast<uintptr_t>(row.data) % kSectorBytes != 0) prefetch_to_l2(row.data);
@@ -167,8 +166,7 @@ struct Mover {
   int rounds_of(const ShiftedAccessor& accessor) const {
     return Route::kLookups > 2 || (!Route::kScatters && accessor.row_bytes < policy.short_row_bytes) ? 2 : 1;
   }
-  // A round of narrow vectors is a few KiB. With four, a gather of every other bfloat16 takes a fifth less
-  // time.
+  // A round of narrow vectors is a few KiB. Four rounds cut a gather of every other bfloat16 by a fifth.
   template <int kBytes>
   int rounds_of(const StridedAccessor<kBytes>&) const {
     return kBytes <= 4 ? 4 : Route::kLookups > 2 ? 2 : 1;

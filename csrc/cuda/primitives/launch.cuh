@@ -4,8 +4,7 @@
 // From sm_90 on, programmatic dependent launch (PDL) is used: a kernel may be scheduled while the one before
 // it drains, which hides most of the gap between the short kernels that make up an op. Stream order is kept
 // by `pdl_wait()`, which must therefore come before a kernel's first access to global memory. For the same
-// reason no pointer is
-// `__restrict__`: the compiler may hoist a non-coherent load above the wait.
+// reason no pointer is `__restrict__`: the compiler may hoist a non-coherent load above the wait.
 #pragma once
 
 #include <cuda_runtime.h>

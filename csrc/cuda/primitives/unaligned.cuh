@@ -1,4 +1,4 @@
-// Vecs at any address.
+// Vectors at any address.
 //
 // Note [Straddling loads]
 // Kernels write aligned vectors of their target. Each is shifted together from the two aligned vectors of the
@@ -34,7 +34,7 @@ struct Part {
   }
 };
 
-// Touches nothing outside `part`, which reads as zero. It is slow, and small.
+// Loads `part` of a vector and zeroes the rest, touching no other byte. It is slow, but little code.
 __device__ __forceinline__ uint4 load_bytewise(const char* address, Part part) {
   uint4 vec{};
   MMOPS_KEEP_LOOP
@@ -48,6 +48,7 @@ __device__ __forceinline__ uint4 load_bytewise(const char* address, Part part) {
   return vec;
 }
 
+// The two aligned vectors that an unaligned one lies across.
 struct Straddle {
   uint4 low, high;
 
@@ -84,7 +85,7 @@ struct Straddle {
 struct Unaligned {
   const char* address;
   Part part;
-  bool may_overhang;
+  bool may_overhang;  // whether the aligned vectors around `part` lie inside the tensor
 
   __device__ static Unaligned within(Bounds tensor, const char* address, Part part) {
     const Bounds vecs = whole_vecs(tensor);

@@ -19,12 +19,11 @@ void visit_float(Dtype dtype, F f) {
   mmops::visit_float<__half, __nv_bfloat16>(dtype, f);
 }
 
-// The types that models run in. Only they get every vectorized arithmetic kernel, which keeps the build
-// short.
+// float16, bfloat16 and float32. Only they get every vectorized kernel, which keeps the build short.
 template <class T>
 constexpr bool kIsTuned = kIsReal<T> && sizeof(T) <= 4;
 
-// The bits stay in whole registers until they are used, so that a load has no consumer to wait for.
+// Holds raw bits and converts them on use, so that a thread does not stall right after the load.
 template <class T, int kSize>
 struct Vec {
   using Bits = RawVec<sizeof(T) * kSize>;

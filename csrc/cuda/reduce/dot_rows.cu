@@ -17,9 +17,8 @@ __device__ T from_lane_xor(T value, int mask) {
     return __shfl_xor_sync(kFullWarp, value, mask);
 }
 
-// An accessor takes the vector at `byte` of a row in two steps, so that several can be in flight. A team is
-// small enough to give each lane kVecsPerLane. With only two, misaligned rows of 154 bytes take 65% longer on
-// an H100.
+// An accessor loads the vector at `byte` of a row in two steps, so that several can be in flight. Teams are
+// sized to give a lane kVecsPerLane. With only two, misaligned rows of 154 bytes take 65% longer on an H100.
 
 // Rows whose runs are made of aligned vectors.
 template <class T, int kSize_, bool kIsContiguous = false>

@@ -5,9 +5,8 @@
 
 namespace mmops::cuda {
 
-// The length of a chunk: see Note [Long segments]. It is the same on every device, since it decides the order
-// of a sum. This is the shortest power of two for which a float32 partial result is under 2% of its 16-bit
-// rows.
+// The length of a chunk: see Note [Long segments]. It decides the order of a sum, so it is the same on every
+// GPU. It is the least power of two for which a float32 partial result is under 2% of its 16-bit rows.
 constexpr int kChunk = 128;
 
 struct ReducePolicy {

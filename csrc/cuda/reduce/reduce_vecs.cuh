@@ -2,9 +2,8 @@
 // Note [Long segments].
 //
 // A block works in three phases: a thread to a task, to find its entries; a thread to an entry, to find its
-// row; and a thread to a vector of columns, to stream a task's rows. So every index is loaded and checked
-// once, and the streaming loop, which sees only pointers in shared memory, keeps its registers for loads in
-// flight.
+// row; and a thread to a vector of columns, to stream a task's rows. So each index is loaded and checked
+// once, and the streaming loop sees only pointers in shared memory, which leaves its registers for loads.
 #pragma once
 
 #include <cub/block/block_scan.cuh>

@@ -9,8 +9,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kRowsPerThread = 4;
 
-// `atomicAdd` compiles to an atomic that waits for its result when a kernel has a fence, as reporting a fault
-// does.
+// In PTX, because `atomicAdd` waits for its result in a kernel with a fence, and `Faults::report` has one.
 template <class T>
 __device__ void add_atomically(char* address, T value) {
   const size_t global = __cvta_generic_to_global(address);

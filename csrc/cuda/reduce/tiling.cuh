@@ -28,9 +28,8 @@ struct Tiling {
     row_threads = parts.divisor() == 1 ? max<int64_t>(row_vecs, 1)
                                        : ceil_div(row_vecs, parts.divisor() * int64_t(kLineVecs)) * kLineVecs;
     // Finding the rows takes two trips to memory, so a block takes more tasks the shorter they are. A shifted
-    // accessor has fewer loads in flight, and takes twice as many again, unless several of them could be long
-    // and make the block finish last. That cannot happen with `Runs`: a long run is followed by as many empty
-    // tasks.
+    // accessor has fewer loads in flight, so its block takes twice as many, unless several could be long and
+    // make it finish last. `Runs` is safe from that: a run of n entries is followed by n - 1 empty tasks.
     const int64_t mean = min(segmentation.entries, job.rows.count) / max<int64_t>(segmentation.segments, 1);
     const bool is_balanced = Segmentation::kAreRuns || segmentation.longest() <= kChunk;
     const bool shares_more = !is_aligned && is_balanced && mean < 10;

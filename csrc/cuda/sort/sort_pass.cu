@@ -32,8 +32,9 @@ struct Counts {
   __device__ int32_t& total(int bin) const { return data[int64_t(bins) * tiles + bin]; }
 };
 
-// A block's time grows with its items per thread, so a short sort uses few. It takes one tile if it fits. It
-// takes kMaxUnscannedTiles if those would be at most half full. Otherwise it takes as many as run at once.
+// Chooses the number of tiles. A block's time grows with its items per thread, so a short sort is spread out:
+// over one tile if it fits, over kMaxUnscannedTiles if those are at most half full, and otherwise over at
+// least as many as run at once.
 Counts counts_of(const SortPass& pass, const sort_pass::Policy& policy) {
   const int64_t rows = max<int64_t>(ceil_div(pass.labels.count, kThreads), 1);
   const bool needs_no_scan = rows <= kMaxUnscannedTiles * kMaxItems / 2;

@@ -1,13 +1,12 @@
-// One autograd node for every op: it saves what an op's Autograd kernel gives it, and calls that op's
-// backward.
+// One autograd node for every op: it saves what the op's Autograd kernel gives it, and calls its backward.
 //
 // An op that moves or sums is linear in its data, or bilinear. Its gradient is then its adjoint op and its
 // tangent is the op itself, so a derivative is a few lines, and higher orders follow by themselves.
 //
 // Note [Nonlinear derivatives]
-// An op that computes has a fused backward, which is a private op with no derivative of its own. So the
-// Autograd kernel of that op composes it of ATen's ops where `is_differentiated` says that a derivative is
-// needed. In forward mode the op itself is composed likewise.
+// An op that computes has a fused backward: a private op with no derivative of its own. When that backward is
+// itself differentiated, as `is_differentiated` tells, its Autograd kernel computes it with ATen's ops
+// instead. In forward mode the op itself is computed with ATen's ops likewise.
 #pragma once
 
 #include "ops/core/registry.h"
@@ -19,7 +18,7 @@ using Tensors = std::vector<Tensor>;
 // What a backward needs from its forward. Tensors may be undefined.
 struct Saved {
   Tensors tensors;
-  std::vector<SymInt> sizes;
+  std::vector<SymInt> sizes;  // and any other integers, such as dimensions and flags
   std::vector<double> scalars;
 };
 

@@ -52,7 +52,7 @@ class Op {
   void check_differentiable(Arg arg) const;  // summable, and not an integer
   void check_real(Arg arg) const;            // float16, bfloat16, float32 or float64
   void check_weights(Arg weights, Arg rows, SymIntArrayRef shape, const char* why) const;
-  void check_key_count(Arg arg) const;
+  void check_key_count(Arg arg) const;  // fewer than 2^31 elements
   // Before `tensor`, described as `what`, is copied from the host.
   void check_not_capturing(const Tensor& tensor, const char* what) const;
   // For an in-place kernel. Meta tensors have no memory to compare, so shape functions do not call it.
@@ -73,6 +73,7 @@ class Op {
   // Contiguous rows like those of `model`, numbered by `leading`.
   Tensor empty_rows(SymIntArrayRef leading, const Tensor& model, int64_t model_leading = 1) const;
 
+  // Makes the device current, and raises any fault that an earlier call left there.
   Backend open() const { return {name_, device_}; }
 
  private:
@@ -80,6 +81,7 @@ class Op {
   c10::Device device_ = c10::kCPU;
 };
 
+// The address of the first element, not a size.
 char* bytes_of(const Tensor& tensor);
 int64_t row_bytes(const Tensor& tensor, int64_t leading = 1);
 Dtype dtype_of(const Tensor& tensor);

@@ -44,9 +44,8 @@ class Call<Result(Args...)> {
 // its kernel: see Note [Lazy conjugates and negatives].
 std::string declare(torch::Library& library, const char* schema);
 
-// Defines an op. Its shape function is the Meta kernel, and its one kernel serves every `Backend`. That
-// kernel also gets the calls that none serves, such as with None or a sparse tensor, so that its checks name
-// the cause.
+// Defines an op. Its shape function is the Meta kernel, and its one kernel serves every `Backend`. Calls with
+// None or a sparse tensor reach that kernel too, so that its checks can name the cause.
 template <auto shape, auto kernel>
 std::string define(torch::Library& library, const char* schema) {
   const std::string name = declare(library, schema);

@@ -25,8 +25,8 @@ struct IndexShape {
   c10::SymDimVector entries;           // the shape that the indices broadcast to
   int64_t position;                    // of the entries among the dimensions of the result
   int masks = 0;
-  // With masks: the last extent of the entries according to each side, or 1. If both are 1, only the device
-  // knows it, and `entries` ends with a bound.
+  // With masks: the last extent of the entries according to the integer indices and to the values, or 1 where
+  // they broadcast. If both are 1, only the device knows it, and `entries` ends with an upper bound.
   SymInt index_length = 1, values_length = 1;
 
   int64_t rank() const { return entries.size() + row_dims.size(); }

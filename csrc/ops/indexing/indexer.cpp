@@ -135,7 +135,7 @@ void Indexer::put(const Tensor& x, const Tensor& given_values, bool accumulate, 
     move(x, values, /*is_put=*/true);
 }
 
-// A lone mask names no cell twice, so its ranks are all the plan there is.
+// A lone mask names no cell twice, so ranking it is enough: there are no duplicates to sort out.
 void Indexer::put_by_mask(const Tensor& x, const Tensor& values, bool accumulate) {
   const int64_t length = shape_.values_length.expect_int();
   scatter_by_mask(op_, backend_, indices_.tensors[0], length == 1 ? -1 : length, accumulate,

@@ -11,7 +11,7 @@ class Indexer {
   // Checks the arguments and opens the backend.
   Indexer(const Op& op, const Tensor& x, const IndexList& indices, SymIntArrayRef values);
 
-  // `x` must have the shape that it was made with.
+  // `x` must have the shape of the one that the constructor was given.
   void put(const Tensor& x, const Tensor& values, bool accumulate, bool allow_atomics);
   void take(const Tensor& x, const Tensor& values);
 
@@ -28,7 +28,7 @@ class Indexer {
   };
 
   Rows rows(const Tensor& tensor, const Dims& outer, const Dims& inner) const;
-  // The first `batch_dims` dimensions of a row number batches of rows instead.
+  // The first `batch_dims` dimensions that are not indexed count as leading dimensions, not as part of a row.
   Rows cell_rows(const Tensor& x, size_t batch_dims = 0) const;
   Rows entry_rows(const Tensor& x, const Tensor& values, size_t batch_dims = 0) const;
   int64_t row_bytes(const Tensor& x, size_t batch_dims = 0) const;

@@ -1,10 +1,10 @@
 // The loss of a linear head and its gradients, a block of classes at a time.
 //
 // Note [Class blocks]
-// The forward multiplies out each block's logits and folds them into a running sum for each row. The backward
-// turns each block into its gradient, and multiplies that into the block's own rows of the weight's gradient,
-// which are thus rounded once, and into a float32 sum for the input's. It needs the logits again. The forward
-// keeps the first blocks, as many as fit a fixed budget, and the backward multiplies out the others anew.
+// The forward computes each block's logits and folds them into an online softmax for each row. The backward
+// turns a block's logits into their gradient, and multiplies that twice: into the block's own rows of the
+// weight's gradient, which are thus rounded once, and into a float32 sum for the input's gradient. The
+// forward keeps the logits of as many blocks as fit a fixed budget, and the backward recomputes the others.
 #pragma once
 
 #include "ops/core/op.h"

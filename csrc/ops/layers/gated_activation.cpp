@@ -16,8 +16,8 @@ const Call<Tensor(In gate, OptionalIn up, std::string_view activation)> forward_
 const Call<Gradients(In grad, In gate, OptionalIn up, std::string_view activation)> backward_op{
     "_gated_activation_backward"};
 
-constexpr std::string_view kNames[] = {"silu", "gelu", "gelu_tanh", "quick_gelu",
-                                       "sigmoid"};  // as in `Activation`
+// In the order of `Activation`.
+constexpr std::string_view kNames[] = {"silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"};
 
 Activation parse(std::string_view name) {
   const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
@@ -45,7 +45,7 @@ c10::SymDimVector check(const Op& op, In gate, OptionalIn up, std::string_view a
   return shape;
 }
 
-// The job for `tensors`. Where gate and up share a tensor, it stands twice in a row, for its two halves.
+// With `are_halves`, a tensor that holds both gate and up is listed twice, and the second is its upper half.
 template <class Job, int kCount = Job::kOutputs + Job::kInputs>
 Job gate_job(const Op& op, const std::array<const Tensor*, kCount>& tensors, int64_t columns, bool are_halves,
              std::string_view activation) {
@@ -92,7 +92,7 @@ Gradients backward(In grad, In gate, OptionalIn up, std::string_view activation)
   return {gate_grad, up_grad};
 }
 
-// Both halves of the input, and `activate` of the first, in ATen's ops.
+// `up`, and the activation of `gate` with its derivative, composed of ATen's ops.
 struct Composed {
   Tensor up, value, slope;
 

@@ -12,8 +12,7 @@
 namespace mmops {
 namespace {
 
-// Forward: the losses, the sums and the kept logits. Backward: three gradients, each empty if it is not
-// wanted.
+// Forward: the losses, the sums and the kept logits. Backward: three gradients, empty where not wanted.
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 using Wanted = std::array<bool, 3>;
 
@@ -79,7 +78,7 @@ Three gradients(In grad, In input, In weight, OptionalIn bias, In target, In sum
                 int64_t ignore_index, double softcap, Wanted wanted) {
   const auto [input_grad, weight_grad, bias_grad] =
       gradients_shape(grad, input, weight, bias, target, sums, kept, ignore_index, softcap, wanted);
-  // Kept logits that are not as the forward left them are computed again.
+  // The kernels need `kept` contiguous and aligned. If it is not, all the logits are recomputed.
   const bool is_usable = kept.is_contiguous() && reinterpret_cast<uintptr_t>(bytes_of(kept)) % kVecBytes == 0;
   class_gradients(Op("linear_cross_entropy", {"input", input}),
                   {input, weight, value_of(bias), target, ignore_index, softcap}, grad.contiguous(),

@@ -10,8 +10,8 @@
 
 namespace mmops {
 
-// The rows of `tensors`, in the order in which the first has them in memory. That one must have elements. The
-// others may be undefined, and broadcast against it in all but their last dimension.
+// The rows of `tensors`, in the first one's memory order. The first must not be empty. The others may be
+// undefined, and broadcast against it in all but their last dimension.
 template <int kCount>
 RowSpace<kCount> row_space(const Op& op, const std::array<const Tensor*, kCount>& tensors) {
   const at::IntArrayRef sizes = tensors[0]->sizes(), leading_strides = tensors[0]->strides();
@@ -57,11 +57,12 @@ inline Tensor widened(In tensor) {
   return tensor.defined() ? tensor.to(at::toOpMathType(tensor.scalar_type())) : tensor;
 }
 
-// Whether `other`, which is in the dtype of `x` or float32, is the wider of the two.
+// Whether `other` is float32 while `x` is 16-bit. It assumes that `check_dtype_beside` has passed.
 inline bool is_float32_beside(In other, In x) {
   return other.defined() && other.scalar_type() != x.scalar_type();
 }
 
+// That `other` has the dtype of `x`, or float32 if `x` is 16-bit.
 inline void check_dtype_beside(const Op& op, Arg other, Arg x) {
   op.check_device(other);
   const bool may_be_wider = x->element_size() == 2;

@@ -46,8 +46,8 @@ Tensor rotary(In x, In cos, In sin, bool interleaved) {
   return out;
 }
 
-// The tables' gradients are rarely wanted, and so are composed. `x` and `grad` are those of the untransposed
-// op.
+// The gradients of cos and sin, which are rarely wanted and so have no kernel of their own. `x` and `grad`
+// are the input and the incoming gradient of the untransposed op.
 Tensors table_gradients(In x, In grad, In cos, bool interleaved) {
   const SymInt turned = cos.sym_size(-1);
   const Tensor head = widened(x.narrow_symint(-1, 0, turned)),

@@ -19,7 +19,7 @@ namespace {
 constexpr int64_t kMaxRank = 64;
 constexpr int64_t kMaxSlices = 1 << 27;  // this many empty tensors already take tens of GB
 
-// Inputs that share their strides get a copy to themselves only if they fill this many contiguous bytes.
+// Neighbouring inputs with equal strides use `Interleave` if they fill fewer contiguous bytes than this.
 constexpr int64_t kShortestShare = 128;
 static_assert(kShortestShare <= Interleave::kColumns);
 
@@ -139,7 +139,7 @@ int64_t count_alike(at::TensorList parts) {
          parts.begin();
 }
 
-// The interleave of as many of `parts` as it takes into the slices of `out` from `first` on, if there is one.
+// The job that interleaves as many of `parts` as fit into the slices of `out` from `first` on, if possible.
 std::optional<Interleave> interleave_of(at::TensorList parts, In out, int64_t dim, int64_t first) {
   const int64_t inner = out.stride(dim), bytes = out.element_size();
   const int64_t count =

@@ -95,7 +95,7 @@ Tensor masked_zero_rows(In x, In mask) {
   return out;
 }
 
-// The name that programs stored in format 1 use.
+// For programs exported with the first release, which call `_masked_zero_rows`.
 Tensor masked_zero_rows_alias(In x, In mask) { return ops::masked_zero_rows(x, mask); }
 
 std::tuple<Tensor, Tensor> text_image_index_shape(In types) {

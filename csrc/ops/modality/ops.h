@@ -22,8 +22,7 @@ inline const Call<TextImageSignature> text_image_gather{"_text_image_gather"};
 namespace mmops {
 
 // Ranks `mask`, and sets each masked row of `job.out` to the next of `job.rows`, or adds that to `job.base`.
-// The other rows are those of the base. A true count other than `expected`, if that is not negative, is a
-// fault.
+// The other rows are the base's. Unless `expected` is negative, any other true count is a fault.
 void scatter_by_mask(const Op& op, const Backend& backend, const Tensor& mask, int64_t expected,
                      bool accumulate, const Reduction& job);
 

@@ -1,5 +1,4 @@
-// Positions from grids of patches, each in a fixed number of launches. common/positions/grids.h has the
-// terms.
+// Positions from grids of patches, each in a fixed number of launches. See common/positions/grids.h.
 #include "ops/core/precompiled.h"
 
 #include <ATen/ops/where.h>
@@ -41,7 +40,7 @@ Op checked(const char* name, In grids, const SymInt& size, int64_t merge_size) {
   return op;
 }
 
-// Grids with their running totals, which live as long as this does.
+// Runs `SumGrids`, and owns the memory that `starts` points to.
 struct SummedGrids : Grids {
   Tensor totals;
 
@@ -55,6 +54,7 @@ struct SummedGrids : Grids {
   }
 };
 
+// The grids' parameters alone. `SummedGrids` fills in their sizes and totals.
 Grids merged_by(int64_t merge, int64_t window = 1, int64_t merged_frames = 1) {
   return {{}, 0, merge, window, merged_frames};
 }
@@ -156,6 +156,7 @@ Pair mrope_positions(In types, OptionalIn images, OptionalIn videos, OptionalIn 
   if (count == 0) return {positions, deltas.zero_()};
 
   const Tensor keys = given(mask) ? at::where(mask->to(at::kBool), types.to(at::kLong), -1) : types;
+  // `plan` holds slot, source and the 4 offsets of the 3 token types.
   const Tensor plan = op.empty({2 * count + 4}, at::kInt), cursors = op.empty(types.sym_sizes(), at::kLong);
   int32_t *slot = plan.data_ptr<int32_t>(), *source = slot + count, *offsets = source + count;
   sort_keys(op, backend, {op.labels(keys), KeyKind::kGroup, 3}, {slot, source, offsets});

@@ -44,7 +44,7 @@ int64_t choices_of(In slot) { return slot.dim() == 2 ? slot.size(1) : 1; }
 // From a key's flat position to its token. A plan with no keys may have any number of choices.
 FastDivmod token_of_key(In slot) { return slot.numel() == 0 ? 1 : choices_of(slot); }
 
-// Consecutive parts, in as few tables as hold them.
+// Packs the parts, in order, into as few `Parts` tables as possible.
 std::vector<Parts> tabulate(const Op& op, at::TensorList parts) {
   std::vector<Parts> tables(1);
   for (size_t g = 0; g < parts.size(); ++g) {

@@ -148,7 +148,7 @@ Tensor segment_reduce(In x, In offsets, OptionalIn optional_index, OptionalIn op
   return out;
 }
 
-// Linear in `values`. The other two only say what ties, and have no gradient.
+// Linear in `values`. `rivals` and `own` only say which elements tie, and have no gradient.
 Tensor reduce_ties(In values, In offsets, OptionalIn index, In rivals, In own, bool share) {
   const Tensor out = below_autograd(ops::reduce_ties, values, offsets, index, rivals, own, share);
   const BackwardFn of_share = [](const Backward& b) -> Tensors {

@@ -232,7 +232,8 @@ void grouped_scatter_add_in_place(In base, In x, In counts, In groups) {
   grouped_scatter_add_in_place_shape(base, x, counts, groups);
   const Op op("grouped_scatter_add_", {"base", base});
   op.check_writable({"base", base}, {{"x", x}, {"counts", counts}, {"groups", groups}});
-  // `Bins` reads a count more than once, and would leave `groups` if unnoticed overlap changed it in between.
+  // `Bins` reads each count more than once. If a write to `base` changed one in between, it could read
+  // outside `groups`, so counts that may overlap `base` are cloned.
   const Bounds written = op.rows(base).bounds, read = op.rows(counts).bounds;
   const bool may_change = written.begin < read.end && read.begin < written.end;
   add_grouped(op, base, base, as_stored_in(base, x), may_change ? counts.clone() : counts.resolve_neg(),
