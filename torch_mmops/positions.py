@@ -75,7 +75,8 @@ def window_order(
         merge_size: the side of a cell.
     """
     if size is None or windows is None:
-        across = (grids[:, 1:] + (window * merge_size - 1)) // (window * merge_size)
+        side = max(window * merge_size, 1)  # the op refuses a bad one
+        across = (grids[:, 1:] + (side - 1)) // side
         counts: list[int] = torch.stack([grids.prod(1), grids[:, 0] * across.prod(1)]).sum(1).tolist()
         size, windows = counts[0] if size is None else size, counts[1] if windows is None else windows
     return torch.ops.mmops.window_order(grids, window, size, windows, merge_size)

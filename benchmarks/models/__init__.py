@@ -6,6 +6,7 @@ Each variant of each model runs in a process of its own, since Liger-Kernel chan
 import importlib.util
 import multiprocessing
 import statistics
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
@@ -87,26 +88,27 @@ def compare(row: Row, by_variant: dict[str, dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def in_new_process(model: str, variant: str, jobs: list[str]) -> dict[str, dict[str, Any]]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([steps.__name__, "peft"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(steps.measure, model, variant, jobs).result()
+
+
+def run_model(model: str, inductor: bool) -> Iterator[dict[str, Any]]:
+    rows = {row: variants for row in ROWS if row.model == model and (variants := variants_of(row, inductor))}
+    measured = {
+        variant: in_new_process(model, variant, [row.job for row in rows if variant in rows[row]])
+        for variant in dict.fromkeys(variant for variants in rows.values() for variant in variants)
+    }
+    for row, variants in rows.items():
+        result = compare(row, {variant: measured[variant][row.job] for variant in variants})
+        times = report.figures({variant: figures["ms"] for variant, figures in result["variants"].items()})
+        print(f"{result['name']}: {times} ms: {report.verdict(result['missed'])}", flush=True)
+        yield result
+
+
 def run(inductor: bool) -> list[dict[str, Any]]:
-    context, results = multiprocessing.get_context("forkserver"), []
-    context.set_forkserver_preload([steps.__name__])
-    for model in dict.fromkeys(row.model for row in ROWS):
-        rows = {
-            row: variants_of(row, inductor)
-            for row in ROWS
-            if row.model == model and variants_of(row, inductor)
-        }
-        measured = {}
-        for variant in dict.fromkeys(variant for variants in rows.values() for variant in variants):
-            jobs = [row.job for row, variants in rows.items() if variant in variants]
-            with ProcessPoolExecutor(1, context) as process:
-                measured[variant] = process.submit(steps.measure, model, variant, jobs).result()
-        for row, variants in rows.items():
-            results.append(
-                result := compare(row, {variant: measured[variant][row.job] for variant in variants})
-            )
-            times = report.figures(
-                {variant: figures["ms"] for variant, figures in result["variants"].items()}
-            )
-            print(f"{result['name']}: {times} ms: {report.verdict(result['missed'])}", flush=True)
-    return results
+    return [
+        result for model in dict.fromkeys(row.model for row in ROWS) for result in run_model(model, inductor)
+    ]

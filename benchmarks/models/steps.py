@@ -119,11 +119,12 @@ def measure_job(model: Any, job: str) -> dict[str, Any]:
     if "decode" in job:
         return figures
     calls = [partial(forward, model, batch_for(model, job, seed)) for seed in SEEDS]
-    split = dict.fromkeys([*KERNELS, "rest"], 0.0)
-    for kernel, ms in kernel_times(lambda: [call() for call in calls]).items():
+    split, peaks = dict.fromkeys([*KERNELS, "rest"], 0.0), []
+    for kernel, ms in kernel_times(lambda: peaks.extend(peak_bytes(call) / 1e9 for call in calls)).items():
         split[part_of(kernel)] += ms / len(calls)
     return figures | {
-        "peak_gb": max(map(peak_bytes, calls)) / 1e9,
+        "peak_gb": max(peaks),
+        "peaks_gb": peaks,
         "syncs": count_syncs(calls[0]),
         "device_ms": split,
     }

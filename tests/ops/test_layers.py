@@ -226,6 +226,8 @@ def test_a_target_out_of_range_is_a_fault(device, bad):
         fault_of(mm.linear_cross_entropy, x, weight, target)
         == f"mmops::linear_cross_entropy: index {bad} is out of range for size 1003"
     )
+    jvp = torch.func.jvp, lambda x: mm.linear_cross_entropy(x, weight, target), (x,), (x,)
+    assert f"index {bad} is out of range" in fault_of(*jvp)
 
 
 def test_errors():

@@ -70,6 +70,10 @@ def test_faults_of_grids(device):
     )
     assert "the grids make 2, but the size given is 1" in fault_of(mm.frame_offsets, grids, 1)
     assert "the grids make 4, but the size given is 3" in fault_of(mm.window_order, grids[:1], 1, 16, 3)
+    types, videos = grids.new_tensor([[2, 2]]), grids.new_tensor([[1, 4, 2], [2, 2, 4]])
+    assert "enough frames to merge" in fault_of(mm.mrope_positions, types, None, videos, None, 2, 2)
+    with pytest.raises(RuntimeError, match="expected window"):
+        mm.window_order(grids[:1], 0)
 
 
 @pytest.mark.parametrize(

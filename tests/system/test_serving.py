@@ -112,7 +112,7 @@ FAULTS = {
         [1, 2, 3],
         [1, 2, 2],
         [0, 1, 0, 1],
-        "mmops::patch_positions: grid 0 must have sizes from 1 to 65,535, and its height and width must be multiples of 2",
+        "mmops::patch_positions: grid 0 must have sizes from 1 to 65,535, and its height and width must be multiples of 2; a video must also have enough frames to merge",
     ),
     "kGridTotal": Fault(
         lambda x, grid: mm.frame_offsets(grid[None], 2),

@@ -8,9 +8,10 @@ from collections.abc import Collection
 
 from torch import nn
 
-from torch_mmops.transformers import experts, format1, models
+from torch_mmops.transformers import format1, models
 from torch_mmops.transformers.matching import Match, match
-from torch_mmops.transformers.patching import Patch, patches_of, set_patches
+from torch_mmops.transformers.patches import Patch
+from torch_mmops.transformers.patching import is_current, patches_of, set_patches
 
 __all__ = ["patch", "unpatch"]
 
@@ -28,10 +29,10 @@ def _check_option(option: str, root: nn.Module, matches: list[Match]) -> None:
     needed = [
         (found.name, change, reason)
         for found in matches
-        for change, reason in found.patches.items()
+        for change, reason in found.reasons.items()
         if option in change.kinds
     ]
-    if not any(change.kinds == (option,) for _, change, _ in needed):
+    if not any(change.kinds == (option,) for _, change, _ in needed):  # the others only support an option
         raise ValueError(
             f"{type(root).__name__} cannot take {option}: "
             "it has no module for which that is known to be right"
@@ -76,8 +77,8 @@ def patch(
         name for name, is_on in {"skip_padding": skip_padding, "skip_logits": skip_logits}.items() if is_on
     }
     wanted = _kinds(KINDS if only is None else only) - _kinds(skip or ()) | options
-    matches = list(match(module))
-    if all(found.patches.get(experts.EXPERTS) for found in matches):
+    matches = list(match(module, wanted))
+    if all(found.is_foreign_experts for found in matches):
         raise ValueError(
             f"nothing to patch in {type(module).__name__}; supported modules: {', '.join(models.PATCHES)}"
         )
@@ -92,7 +93,8 @@ def patch(
         }
         for reason in set(filter(None, asked.values())):
             left.setdefault(reason, []).append(name)
-        if (fitting := tuple(change for change, reason in asked.items() if not reason)) != patches_of(sub):
+        fitting = tuple(change for change, reason in asked.items() if not reason)
+        if fitting != patches_of(sub) or not is_current(sub):
             set_patches(sub, fitting)
             changed.append(name)
     for reason, names in left.items():

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.integrations.flex_attention import flex_attention_forward
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch
 
-# The implementations that mean no more than "attention", so that we may choose its kernel.
-GENERIC = "sdpa", "eager"
 _flash_forward = torch.ops.aten._flash_attention_forward.default
 
 
@@ -26,6 +27,17 @@ class Sequences(NamedTuple):
     """At least the longest one's length."""
     slots: Tensor | None = None
     """If padding was dropped: `[B, S]`, the token at each place of the padded batch, or -1."""
+
+
+def is_sdpa(config: Any) -> bool:
+    """Whether it leaves the choice of a kernel to torch, and so to us. Users ask for "eager" to get none."""
+    return config._attn_implementation == "sdpa" and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+
+
+def is_ordinary(config: Any) -> bool:
+    """Whether it is plain attention. One that another tool has registered may do anything."""
+    function = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
+    return function in (None, sdpa_attention_forward, flash_attention_forward, flex_attention_forward)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -73,7 +85,7 @@ def _attend_causally(
         return attend(q, k, v, attention_mask, True, options["scaling"]), None
     # In decoding, each step has a new shape, for which the default kernel would be planned anew.
     is_decoding = attention_mask is None and q.shape[2] == 1 and not options["dropout"]
-    if is_decoding and module.config._attn_implementation == "sdpa" and q.dtype == v.dtype and _fits_flash(q):
+    if is_decoding and is_sdpa(module.config) and q.dtype == v.dtype and _fits_flash(q):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         return _flash_forward(
             q, k, v, None, None, 1, k.shape[1], 0.0, False, False, scale=options["scaling"]

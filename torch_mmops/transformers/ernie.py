@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 import torch_mmops as mm
 from torch_mmops.transformers import experts
-from torch_mmops.transformers.patching import Method, Patch, by_name, patches_of
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patching import by_name, is_in_force
 
 _TYPES = "moe_mm_token_type_ids"
 _SIDES = "_mmops_sides"
@@ -66,7 +67,7 @@ def _run_bank(bank: Any, x: Tensor, **options: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run_skipping(bank: Any, x: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
-    if BANK in patches_of(bank) and experts.takes_padding(bank.experts):
+    if is_in_force(bank, BANK) and experts.takes_padding(bank.experts):
         return _run_bank(bank, x, skipped=skipped)
     out, logits = _run_bank(bank, x)
     return mm.masked_zero_rows(out, skipped.flatten()), logits
@@ -81,8 +82,6 @@ def _run_padded(block: Any, x: Tensor, types: Tensor) -> tuple[Tensor, Tensor]:
 
 def _run_split(block: Any, x: Tensor, sides: Sides) -> tuple[Tensor, Tensor]:
     # As in stock, the text bank is called even if it is idle: sharding waits for the call and its gradient.
-    if sides.sizes[1] == 0:
-        return _run_bank(block.text_moe, x)
     text, vision = mm.split_rows(x, sides.plan, sides.sizes)
     outs, logits = zip(_run_bank(block.text_moe, text), _run_bank(block.vision_moe, vision), strict=True)
     return mm.join_rows(list(outs), sides.plan), mm.join_rows(list(logits), sides.plan)
@@ -92,13 +91,15 @@ def _block_forward(
     block: Any, hidden_states: Tensor, moe_mm_token_type_ids: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     x, types = hidden_states.flatten(0, 1), moe_mm_token_type_ids
-    if types is not None and types.numel() != x.shape[0]:
-        expected = tuple(hidden_states.shape[:2])
-        raise ValueError(f"expected {_TYPES} to have shape {expected}, but it has {tuple(types.shape)}")
     # The sizes are read before any work is queued, so that the wait is short and the rest overlaps.
     sides = None
     if types is not None and not _needs_static_shapes(types):
         sides = getattr(types, _SIDES, None) or _read_sides(types)
+        if sides.sizes[1] == 0:  # as in stock, their shape then does not matter: `generate` relies on that
+            types = None
+    if types is not None and types.numel() != x.shape[0]:
+        expected = tuple(hidden_states.shape[:2])
+        raise ValueError(f"expected {_TYPES} to have shape {expected}, but it has {tuple(types.shape)}")
     shared = None if block.shared_experts is None else block.shared_experts(hidden_states)
     if types is None:
         out, logits = _run_bank(block.text_moe, x)
@@ -112,4 +113,10 @@ def _block_forward(
 
 BANK = Patch("ERNIE bank", ("experts",), wraps={"forward": _bank_forward}, forward_uses=("gate", "experts"))
 BLOCK = Patch("ERNIE block", ("experts",), {"forward": _block_forward}, must_fit=True)
-TEXT_MODEL = Patch("ERNIE text model", ("experts",), wraps={"forward": _text_forward}, forward_uses=(_TYPES,))
+TEXT_MODEL = Patch(
+    "ERNIE text model",
+    ("experts",),
+    wraps={"forward": _text_forward},
+    is_transparent=True,
+    forward_uses=(_TYPES,),
+)

@@ -11,12 +11,14 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_
 
 import torch_mmops as mm
 from torch_mmops.transformers.layers import activation_of
-from torch_mmops.transformers.patching import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patching import is_in_force
 
 NAME = "mmops"
 # On patched experts: the config's implementation, for which ours stands in. The config is left alone, since
-# other models may share it. A later choice makes this False.
+# other models may share it. A later choice makes this `_OVERRULED`.
 _REPLACED = "_mmops_replaced_implementation"
+_OVERRULED = False  # None is an implementation: the default one
 
 
 def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -104,13 +106,15 @@ def reason_to_leave(module: nn.Module, is_known: bool) -> str | None:
 
 
 def _stands_in(experts: Any) -> bool:
-    is_unchanged = vars(experts).get(_REPLACED, False) == experts.config._experts_implementation
+    is_unchanged = vars(experts).get(_REPLACED, _OVERRULED) == experts.config._experts_implementation
     return is_unchanged and not _is_quantized(experts)
 
 
 def takes_padding(module: nn.Module) -> bool:
     """Whether `module`, a bank of experts or an adapter round one, surely runs our code."""
-    return any(_REPLACED in vars(m) and "forward" not in vars(m) and _stands_in(m) for m in module.modules())
+    return any(
+        is_in_force(m, EXPERTS) and "forward" not in vars(m) and _stands_in(m) for m in module.modules()
+    )
 
 
 def _choose(stock: Method, experts: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -138,7 +142,7 @@ def _set_implementation(
     stock(model, asked)
     for key, banks in standing.items():
         for bank in banks if isinstance(asked, str) or key in asked else ():
-            vars(bank)[_REPLACED] = False
+            vars(bank)[_REPLACED] = _OVERRULED
 
 
 ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
@@ -157,4 +161,5 @@ CHOICE = Patch(
         "get_experts_implementation": _get_implementation,
         "set_experts_implementation": _set_implementation,
     },
+    is_transparent=True,
 )

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch
 
 
 def explained(fault: IndexError) -> IndexError:
@@ -39,7 +39,7 @@ def _forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if fault := _settle(model):
             raise fault from error
         raise
-    device = _device_of(model.get_input_embeddings().weight) or output[0].device
+    device = _device_of(next(model.get_input_embeddings().parameters(), output[0])) or output[0].device
     if device.type == "cuda":
         try:
             torch.ops.mmops._raise_fault(device.index)
@@ -57,5 +57,7 @@ def _generate(stock: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> 
             raise fault
 
 
-POLL = Patch("poll for faults", ("merge", "positions"), wraps={"forward": _forward})
-GENERATE = Patch("wait for faults", ("merge", "positions"), wraps={"generate": _generate})
+POLL = Patch("poll for faults", ("merge", "positions"), wraps={"forward": _forward}, is_transparent=True)
+GENERATE = Patch(
+    "wait for faults", ("merge", "positions"), wraps={"generate": _generate}, is_transparent=True
+)

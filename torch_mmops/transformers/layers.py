@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch
 from torch_mmops.transformers.wrappers import is_plain, is_plain_linear
 
 _ACTIVATIONS: dict[type, str] = {

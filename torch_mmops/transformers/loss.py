@@ -7,7 +7,8 @@ from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Method, Patch, by_name
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patching import by_name
 from torch_mmops.transformers.wrappers import is_plain_linear
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 import torch_mmops as mm
 from torch_mmops.transformers import faults
-from torch_mmops.transformers.patching import Patch
+from torch_mmops.transformers.patches import Patch
 
 
 def _scatter_rows(embeds: Tensor, mask: Tensor, features: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from torch_mmops.transformers import (
     sizes,
     vision,
 )
-from torch_mmops.transformers.patching import Patch
+from torch_mmops.transformers.patches import Patch
 
 # Of the patches that wrap one method, the later is the outer.
 _TOP = [faults.GENERATE, loss.WITHOUT_LOGITS]

@@ -1,7 +1,15 @@
-"""A language model on sequences that lie end to end: a packed batch, or a padded one less its padding."""
+"""A language model on sequences that lie end to end: a packed batch, or a padded one less its padding.
+
+The news travels in `attention_mask`:
+
+    `sizes` reads a padding mask's `Lengths`, and tags the mask with them
+    the text model's wrapper unpads the tokens, and puts `Sequences` in the mask's place; or, given no mask,
+    `_MaybePacked` `create_causal_mask` lets `Sequences` through, and makes them of the position ids for
+    `_MaybePacked` each attention module finds `Sequences`, and calls `attention.attend`
+"""
 
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,12 +18,22 @@ from transformers import masking_utils
 import torch_mmops as mm
 from torch_mmops.transformers import attention, wrappers
 from torch_mmops.transformers.attention import Sequences
-from torch_mmops.transformers.patching import Method, Patch, by_name, patches_of
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patching import by_name, is_in_force
 
-# On a mask that `with_lengths` made: its rows' numbers of real tokens, and last the number of features that
-# it hides.
 _LENGTHS = "_mmops_lengths"
 _BY_TOKEN = "input_ids", "inputs_embeds", "visual_pos_masks", "moe_mm_token_type_ids"
+
+
+class Lengths(NamedTuple):
+    of_rows: list[int]
+    hidden_features: int  # image or video tokens that the mask calls padding
+
+    @classmethod
+    def read(cls, counts: Tensor) -> "Lengths":
+        """`counts` is what `lengths_to_read` returned."""
+        *of_rows, hidden_features = counts.tolist()
+        return cls(of_rows, hidden_features)
 
 
 class _MaybePacked:
@@ -27,10 +45,10 @@ def lengths_to_read(mask: Tensor, is_feature: Tensor | None) -> Tensor:
     return torch.cat([mask.sum(1), hidden])
 
 
-def with_lengths(mask: Tensor, lengths: list[int]) -> Tensor:
+def with_lengths(mask: Tensor, counts: Tensor) -> Tensor:
     """They ride on a view of the mask, so that no module holds state."""
     mask = mask.view_as(mask)
-    setattr(mask, _LENGTHS, lengths)
+    setattr(mask, _LENGTHS, Lengths.read(counts))
     return mask
 
 
@@ -52,21 +70,25 @@ def _sequences(lengths: list[int], device: torch.device, slots: Tensor | None = 
 def _refusal(model: Any) -> str | None:
     if getattr(model, "has_sliding_layers", False):
         return "it has layers of sliding-window attention"
+    if model.config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
+        return "its rotary frequencies depend on the padded length"
     return None if getattr(model.config, "is_causal", True) else "its attention is not causal"
 
 
 def _takes_sequences(model: Any, kwargs: dict[str, Any]) -> bool:
     def is_ours(module: Any) -> bool:
+        if not is_in_force(module, attention.SEQUENCES):
+            return False
         is_replaced = "forward" in vars(module) and wrappers.replacement(module, "forward") is not None
-        has_dropout = module.training and module.attention_dropout
-        return attention.SEQUENCES in patches_of(module) and not is_replaced and not has_dropout
+        return module.is_causal and not is_replaced and not (module.training and module.attention_dropout)
 
     return (
         is_prefill(kwargs)
         and not kwargs.get("output_attentions", model.config.output_attentions)
         and kwargs.get("is_causal") is not False
+        and attention.is_ordinary(model.config)
         and not _refusal(model)
-        and all(is_ours(layer.self_attn) for layer in model.layers)
+        and all(is_ours(getattr(layer, "self_attn", layer)) for layer in model.layers)
     )
 
 
@@ -87,37 +109,34 @@ def _create_causal_mask(attention_mask: Any, **arguments: Any) -> Any:
 def _packed_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stock keeps packed samples apart by a mask of all the tokens squared."""
     has_no_mask = len(args) == 0 and kwargs.get("attention_mask") is None
-    if (
-        has_no_mask
-        and model.config._attn_implementation in attention.GENERIC
-        and _takes_sequences(model, kwargs)
-    ):
+    if has_no_mask and attention.is_sdpa(model.config) and _takes_sequences(model, kwargs):
         kwargs["attention_mask"] = _MaybePacked
     return stock(model, *args, **kwargs)
 
 
 def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = by_name(model, args, kwargs)
-    given, tokens = kwargs.get("attention_mask"), kwargs.get("inputs_embeds")
-    tokens = kwargs.get("input_ids") if tokens is None else tokens
-    if not isinstance(given, Tensor) or tokens is None or given.shape != tokens.shape[:2]:
+    given = kwargs.get("attention_mask")
+    by_token = {name: kwargs[name] for name in _BY_TOKEN if kwargs.get(name) is not None}
+    if not isinstance(given, Tensor) or {tensor.shape[:2] for tensor in by_token.values()} != {given.shape}:
         return stock(model, **kwargs)
     if not _takes_sequences(model, kwargs):
         return stock(model, **kwargs)
-    mask = given.to(tokens.device, torch.bool)
-    *lengths, hidden_features = (
-        getattr(given, _LENGTHS, None) or lengths_to_read(mask, kwargs.get("visual_pos_masks")).tolist()
+    mask = given.to(next(iter(by_token.values())).device, torch.bool)
+    lengths, hidden_features = getattr(given, _LENGTHS, None) or Lengths.read(
+        lengths_to_read(mask, kwargs.get("visual_pos_masks"))
     )
     size = sum(lengths)
     if hidden_features or size == 0:
         return stock(model, **kwargs)
     if size == mask.numel():
-        return stock(model, **kwargs | {"attention_mask": _sequences(lengths, mask.device)})
+        # FlashAttention takes a mask of ones for none, and then looks for packed samples.
+        if attention.is_sdpa(model.config):
+            kwargs["attention_mask"] = _sequences(lengths, mask.device)
+        return stock(model, **kwargs)
 
     unpadded: dict[str, Any] = {
-        name: mm.unpad(kwargs[name].to(mask.device), mask, size)[0][None]
-        for name in _BY_TOKEN
-        if kwargs.get(name) is not None
+        name: mm.unpad(tensor.to(mask.device), mask, size)[0][None] for name, tensor in by_token.items()
     }
     slots = mm.repad(torch.arange(1, size + 1, dtype=torch.int32, device=mask.device), mask) - 1
     unpadded["attention_mask"] = _sequences(lengths, mask.device, slots)

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Patch
+from torch_mmops.transformers.patches import Patch
 
 
 def _fold(grid: Tensor, side: int) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import torch_mmops as mm
-from torch_mmops.transformers.patching import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch
 
 
 def _positions(
@@ -26,7 +26,12 @@ def _positions(
     is_real = None if mask is None else placed(mask).bool()
     merge = model.config.vision_config.spatial_merge_size
     positions, deltas = mm.mrope_positions(
-        placed(types), placed(images), placed(videos), is_real, merge, **options
+        placed(types.long() if types.is_floating_point() else types),
+        placed(images),
+        placed(videos),
+        is_real,
+        merge,
+        **options,
     )
     return positions.to(ids.dtype), deltas
 
@@ -63,17 +68,20 @@ def _timed_rope_index(
     if video_grid_thw is None:
         return _positions(model, *tensors, attention_mask)
     rate = model.config.vision_config.tokens_per_second
-    # transformers 5.17 cuts the seconds down to a whole number. Our op has no other steps.
-    if "int" not in inspect.unwrap(model.get_rope_index).__code__.co_names or not isinstance(rate, int):
+    # Our op has whole steps only. transformers 5.17 truncates the seconds, which shows as its one use of
+    # `int`.
+    stock_truncates = "int" in inspect.unwrap(model.get_rope_index).__code__.co_names
+    if not (stock_truncates and isinstance(rate, int)):
         return stock(model, *tensors, second_per_grid_ts, attention_mask, **kwargs)
-    seconds = torch.as_tensor([1] * len(video_grid_thw) if second_per_grid_ts is None else second_per_grid_ts)
+    given = [1] * len(video_grid_thw) if second_per_grid_ts is None else second_per_grid_ts
+    seconds = torch.as_tensor(given, dtype=torch.float64).flatten()
     steps = (seconds[: len(video_grid_thw)].long() * rate).to(input_ids.device, non_blocking=seconds.is_cpu)
     return _positions(model, *tensors, attention_mask, time_steps=steps)
 
 
-_KINDS = ("positions",)
-CLIPS = Patch("positions of clips", _KINDS, {"get_rope_index": _rope_index})
-FRAMES = Patch(
-    "positions of frames", _KINDS, {"get_rope_index": partial(_rope_index, _frames_are_apart=True)}
+_Patch = partial(Patch, kinds=("positions",), absorbs=("get_vision_position_ids",))
+CLIPS = _Patch("positions of clips", replaces={"get_rope_index": _rope_index})
+FRAMES = _Patch(
+    "positions of frames", replaces={"get_rope_index": partial(_rope_index, _frames_are_apart=True)}
 )
-TIMED_CLIPS = Patch("positions of timed clips", _KINDS, wraps={"get_rope_index": _timed_rope_index})
+TIMED_CLIPS = _Patch("positions of timed clips", wraps={"get_rope_index": _timed_rope_index})

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_mmops.transformers import padding, vision
-from torch_mmops.transformers.patching import Method, Patch, patches_of
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patching import patches_of
 
 _GRIDS = "image_grid_thw", "video_grid_thw"
 
@@ -34,7 +35,7 @@ def _forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             wanted, read.split([tensor.numel() for tensor in wanted.values()]), strict=True
         ):
             kwargs[name] = (
-                values.view(-1, 3) if name in _GRIDS else padding.with_lengths(kwargs[name], values.tolist())
+                values.view(-1, 3) if name in _GRIDS else padding.with_lengths(kwargs[name], values)
             )
     return stock(model, *args, **kwargs)
 
@@ -43,5 +44,6 @@ READ_ONCE = Patch(
     "read sizes once",
     ("positions", "skip_padding"),
     wraps={"forward": _forward},
+    is_transparent=True,
     forward_uses=(*_GRIDS, "language_model"),
 )

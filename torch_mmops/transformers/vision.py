@@ -1,5 +1,6 @@
 """The vision towers that take images of any size: their positions, attention and patch embedding."""
 
+import sys
 from functools import partial
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor, nn
 
 import torch_mmops as mm
 from torch_mmops.transformers import attention, layers
-from torch_mmops.transformers.patching import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patching import patches_of
 
 # What a tower takes ready-made, rather than compute it in a loop over the images.
 _READY_MADE = {"position_ids", "cu_seqlens", "max_seqlen", "window_index", "interp_indices"}
@@ -61,6 +63,10 @@ def _tower_forward(
     return stock(tower, hidden_states, grids, **kwargs)
 
 
+def _stock_rotary(module: nn.Module) -> Method:
+    return sys.modules[type(module).forward.__module__].apply_rotary_pos_emb_vision
+
+
 def _attention_forward(
     stock: Method,
     module: Any,
@@ -71,13 +77,12 @@ def _attention_forward(
     max_seqlen: int | None = None,
     **kwargs: Any,
 ) -> Tensor:
-    if module.config._attn_implementation not in attention.GENERIC or (
-        module.training and module.attention_dropout
-    ):
+    if not attention.is_sdpa(module.config) or (module.training and module.attention_dropout):
         return stock(module, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **kwargs)
     patches = hidden_states.shape[0]
     q, k, v = module.qkv(hidden_states).reshape(patches, 3, module.num_heads, -1).unbind(1)
-    q, k = layers.turn_patches(q, k, *position_embeddings)
+    turn = layers.turn_patches if layers.VISION_ROTARY in patches_of(module) else _stock_rotary(module)
+    q, k = turn(q, k, *position_embeddings)
     sequences = attention.Sequences(cu_seqlens.int(), patches if max_seqlen is None else max_seqlen)
     return module.proj(attention.attend(q, k, v, sequences, False, module.scaling).flatten(1))
 
@@ -95,6 +100,7 @@ def _tower(name: str, helper: str, *makers: Method) -> Patch:
         name,
         ("positions",),
         wraps={"forward": partial(_tower_forward, makers=(_frames, *makers))},
+        is_transparent=True,
         forward_uses=("get_vision_position_ids", "get_vision_attention_seqlens", helper),
     )
 

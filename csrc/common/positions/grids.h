@@ -34,7 +34,7 @@ struct Grids {
   MMOPS_HOST_DEVICE CellGrid operator[](int64_t g) const {
     const int64_t t = sizes[3 * g], h = sizes[3 * g + 1], w = sizes[3 * g + 2];
     const bool is_valid = within(t - 1, kMaxSide) && within(h - 1, kMaxSide) && within(w - 1, kMaxSide) &&
-                          h % merge == 0 && w % merge == 0;
+                          h % merge == 0 && w % merge == 0 && t >= merged_frames;
     return is_valid ? CellGrid{t / merged_frames, h / merge, w / merge} : CellGrid{};
   }
 

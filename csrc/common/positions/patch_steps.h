@@ -70,7 +70,8 @@ struct FrameOffsets {
   MMOPS_HOST_DEVICE void operator()(int64_t frame, const Faults& faults) const {
     const auto [index, grid, rank] = grids.find(&GridTotals::frames, frame);
     const int64_t patch = (grids.starts[index].cells + rank * grid.area()) * grids.merge * grids.merge;
-    offsets[frame] = faults.check(FaultKind::kOffset, patch, int64_t(INT32_MAX) + 1) ? patch : INT32_MAX;
+    if (patch > INT32_MAX) faults.report(FaultKind::kOffset, patch, INT32_MAX);
+    offsets[frame] = min<int64_t>(patch, INT32_MAX);
   }
 };
 

@@ -28,7 +28,7 @@ struct Choices : SegmentationTraits {
 
 // The gradient of values that were broadcast along rows: each choice names a cell of `spread` rows.
 struct Broadcasts : Choices {
-  static constexpr bool kIsTuned = false, kHasWeights = false;
+  static constexpr bool kIsVectorized = false, kHasWeights = false;
   template <class T>
   static constexpr bool kTakes = kIsReal<T>;
 

@@ -30,9 +30,9 @@ struct SegmentationTraits {
   static constexpr bool kNegativeIsPadding = false;
   static constexpr bool kHasMean = false;
   static constexpr bool kHasWeights = false;
-  static constexpr bool kMayOverlap = false;  // faulty input can make its segments overlap
-  static constexpr bool kAreRuns = false;     // it has `around` in place of `owner`: see `Runs`
-  static constexpr bool kIsTuned = true;      // worth the build time of vectorized CUDA kernels
+  static constexpr bool kMayOverlap = false;   // faulty input can make its segments overlap
+  static constexpr bool kAreRuns = false;      // it has `around` in place of `owner`: see `Runs`
+  static constexpr bool kIsVectorized = true;  // worth the build time of vectorized CUDA kernels
   static constexpr FaultKind kRowFault = FaultKind::kIndex;
 
   // Kernels are built only for the element types that its ops let through.

@@ -26,11 +26,11 @@ template <class Real>
 MMOPS_VECTORIZED void differentiate(const Real* x, Real* __restrict grad, const Real* factors,
                                     Real* __restrict weight_grad, int64_t columns, Real eps) {
   const Real r = 1 / std::sqrt(sum_of<Real>(columns, [&](int64_t c) { return x[c] * x[c]; }) / columns + eps);
-  const Real along =
+  const Real projection =
       sum_of<Real>(columns, [&](int64_t c) { return grad[c] * factors[c] * x[c]; }) * r / columns;
   if (weight_grad)
     for (int64_t c = 0; c < columns; ++c) weight_grad[c] += grad[c] * (x[c] * r);
-  for (int64_t c = 0; c < columns; ++c) grad[c] = r * (grad[c] * factors[c] - x[c] * r * along);
+  for (int64_t c = 0; c < columns; ++c) grad[c] = r * (grad[c] * factors[c] - x[c] * r * projection);
 }
 
 template <class T>

@@ -54,7 +54,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Sources, class Targets>
 void run(const RowPlan& plan, const Sources& sources, const Targets& targets, const Context& context) {
-  const Grid grid{ceil_div(int64_t(plan.rows.count()) * plan.vecs, kThreads * kVecsPerThread), kThreads};
+  const LaunchShape grid{ceil_div(int64_t(plan.rows.count()) * plan.vecs, kThreads * kVecsPerThread),
+                         kThreads};
   launch(plan.aligned ? kernel<true, Sources, Targets> : kernel<false, Sources, Targets>, grid, context, plan,
          FastDivmod(plan.vecs), sources, targets);
 }

@@ -239,7 +239,7 @@ inline size_t shared_bytes(const TilePlan& plan, const Policy& policy) {
 template <class Sources, class Targets>
 void run(const TilePlan& plan, const Sources& sources, const Targets& targets, const Context& context) {
   const Params params(plan);
-  const Grid grid{plan.tiles.count(), kThreads, shared_bytes(plan, policy_for(context.device))};
+  const LaunchShape grid{plan.tiles.count(), kThreads, shared_bytes(plan, policy_for(context.device))};
   with_width(plan.element_bytes, [&](auto width) {
     launch(kernel<width, Sources, Targets>, grid, context, params, sources, targets);
   });

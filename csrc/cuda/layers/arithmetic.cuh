@@ -23,7 +23,7 @@ struct Math {
 template <class T, class F>
 void with_vector_size(int size, F f) {
   constexpr int kFull = kVecBytes / sizeof(T);
-  if constexpr (kIsTuned<T>)
+  if constexpr (kIsModelFloat<T>)
     if (size >= kFull) return f(std::integral_constant<int, kFull>{});
   if constexpr (sizeof(T) == 2)
     if (size >= kFull / 2) return f(std::integral_constant<int, kFull / 2>{});

@@ -83,9 +83,10 @@ __global__ void __launch_bounds__(kMaxThreads)
   float weight_grad[kVecs][kSize<T>] = {};
 
   pdl_wait();
-  int turn = 0;
+  int parity = 0;
   MMOPS_KEEP_LOOP
-  for (int64_t first = int64_t(blockIdx.x) * teams.per_block; first < space.rows; first += step, turn ^= 1) {
+  for (int64_t first = int64_t(blockIdx.x) * teams.per_block; first < space.rows;
+       first += step, parity ^= 1) {
     const int64_t row = first + teams.team();
     const int columns = row < space.rows ? space.columns : 0;
     const auto starts = space[min(row, space.rows - 1)];
@@ -109,15 +110,15 @@ __global__ void __launch_bounds__(kMaxThreads)
         sums[1] += x.vecs[v][i] * grad.vecs[v][i] * factors[i];
       }
     });
-    teams.sum(sums, turn);
-    const float r = inverse_rms(sums[0], space.columns, job.eps), along = sums[1] * r / space.columns;
+    teams.sum(sums, parity);
+    const float r = inverse_rms(sums[0], space.columns, job.eps), projection = sums[1] * r / space.columns;
     x.for_each(teams, columns, [&](int v, int vec) {
       float factors[kSize<T>];
       load_factors<T>(job.factors, vec, factors);
       const auto x_grad = [&](int i) {
         const float normal = x.vecs[v][i] * r;
         weight_grad[v][i] += grad.vecs[v][i] * normal;
-        return r * (grad.vecs[v][i] * factors[i] - normal * along);
+        return r * (grad.vecs[v][i] * factors[i] - normal * projection);
       };
       store(starts.of[Backward::kXGrad] + vec * kVecBytes, x.vecs[v].of(x_grad).bits);
     });
@@ -183,8 +184,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   Acc* partial = partials + (start + teams.team()) * space.columns;
 
   pdl_wait();
-  int turn = 0;
-  for (int64_t first = start; first < space.rows; first += step, turn ^= 1) {
+  int parity = 0;
+  for (int64_t first = start; first < space.rows; first += step, parity ^= 1) {
     const int64_t row = first + teams.team(), columns = row < space.rows ? space.columns : 0;
     const auto starts = space[min(row, space.rows - 1)];
     const auto for_each_column = [&](auto f) {
@@ -195,11 +196,11 @@ __global__ void __launch_bounds__(kMaxThreads)
     Acc sums[2] = {};
     for_each_column(
         [&](int64_t, Acc x, Acc grad, Acc factor) { sums[0] += x * x, sums[1] += x * grad * factor; });
-    teams.sum(sums, turn);
-    const Acc r = inverse_rms(sums[0], space.columns, job.eps), along = sums[1] * r / space.columns;
+    teams.sum(sums, parity);
+    const Acc r = inverse_rms(sums[0], space.columns, job.eps), projection = sums[1] * r / space.columns;
     for_each_column([&](int64_t c, Acc x, Acc grad, Acc factor) {
       if (partials) partial[c] = (first == start ? 0 : partial[c]) + grad * (x * r);
-      store(starts.of[Backward::kXGrad] + c * sizeof(T), T(r * (grad * factor - x * r * along)));
+      store(starts.of[Backward::kXGrad] + c * sizeof(T), T(r * (grad * factor - x * r * projection)));
     });
   }
 }
@@ -231,7 +232,7 @@ bool fits_registers(const Job& job) {
   const NormFactors& factors = job.factors;
   const bool weight_is_aligned = reinterpret_cast<uintptr_t>(factors.weight) % kVecBytes == 0 &&
                                  factors.stride == (factors.is_float32 ? sizeof(float) : sizeof(T));
-  return kIsTuned<T> && job.space.vector_size(sizeof(T)) == kSize<T> &&
+  return kIsModelFloat<T> && job.space.vector_size(sizeof(T)) == kSize<T> &&
          (!factors.weight || weight_is_aligned) && job.space.columns <= kMaxThreads * kVecs * kSize<T>;
 }
 
@@ -247,8 +248,8 @@ void run(const RmsNorm& job, const Context& context) {
     using T = typename decltype(type)::type;
     const bool in_registers = fits_registers<T>(job);
     const Teams teams = teams_for<T>(job.space.columns, in_registers);
-    const Grid grid{ceil_div(job.space.rows, teams.per_block), teams.block_threads()};
-    if constexpr (kIsTuned<T>)
+    const LaunchShape grid{ceil_div(job.space.rows, teams.per_block), teams.block_threads()};
+    if constexpr (kIsModelFloat<T>)
       if (in_registers) return launch(forward_kernel<T>, grid, context, job, teams);
     launch(plain_forward_kernel<T>, grid, context, job, teams);
   });
@@ -264,14 +265,14 @@ void run(const RmsNormBackward& job, const Context& context) {
     // As few turns as the resident threads allow, and as few blocks as those turns need.
     const int64_t tiles = ceil_div(rows, teams.per_block);
     const int64_t resident = layers::norm_backward_blocks(context.device, teams.block_threads());
-    Grid grid{ceil_div(tiles, ceil_div(tiles, resident)), teams.block_threads()};
+    LaunchShape grid{ceil_div(tiles, ceil_div(tiles, resident)), teams.block_threads()};
     const int64_t partial_rows = in_registers ? grid.blocks : min(grid.blocks * teams.per_block, rows);
     const auto scratch = context.scratch(job.weight_grad ? partial_rows * columns * sizeof(Acc) : 0);
     Acc* partials = static_cast<Acc*>(scratch.get());
 
     if (!in_registers) {
       launch(plain_backward_kernel<T>, grid, context, job, teams, partials);
-    } else if constexpr (kIsTuned<T>) {
+    } else if constexpr (kIsModelFloat<T>) {
       grid.shared_bytes = teams.per_block == 1 ? 0 : teams.per_block * columns * sizeof(float);
       launch(backward_kernel<T>, grid, context, job, teams, partials);
     }

@@ -20,9 +20,9 @@ struct Teams {
   __device__ int rank() const { return threadIdx.x - team() * size.divisor(); }
 
   // Replaces `values` by their sums over the team, in a fixed order. Every thread of the block must call it.
-  // A loop alternates `turn` between 0 and 1, which spares it a second barrier.
+  // A loop alternates `parity` between 0 and 1, which spares it a second barrier.
   template <class Real, int kCount>
-  __device__ void sum(Real (&values)[kCount], int turn = 0) const {
+  __device__ void sum(Real (&values)[kCount], int parity = 0) const {
     const int warps = size.divisor() / kWarpSize;
     for (int mask = min<int>(size.divisor(), kWarpSize) / 2; mask > 0; mask /= 2)
       for (Real& value : values) value += __shfl_xor_sync(kFullWarp, value, mask);
@@ -30,11 +30,11 @@ struct Teams {
 
     __shared__ Real partials[2][kWarpSize][kCount];
     if (threadIdx.x % kWarpSize == 0)
-      for (int i = 0; i < kCount; ++i) partials[turn][threadIdx.x / kWarpSize][i] = values[i];
+      for (int i = 0; i < kCount; ++i) partials[parity][threadIdx.x / kWarpSize][i] = values[i];
     __syncthreads();
     for (Real& value : values) value = 0;
     for (int warp = team() * warps; warp < (team() + 1) * warps; ++warp)
-      for (int i = 0; i < kCount; ++i) values[i] += partials[turn][warp][i];
+      for (int i = 0; i < kCount; ++i) values[i] += partials[parity][warp][i];
   }
 };
 

@@ -97,7 +97,7 @@ __device__ __forceinline__ void prefetch_tile(const Rows& rows, const Tiling& ti
 }
 
 template <class Route, class Accessor, class Transform>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kNoSpills)
     kernel(const __grid_constant__ Route route, Accessor accessor,
            const __grid_constant__ Transform transform, Tiling tiling, Faults faults) {
   extern __shared__ uint4 shared_memory[];
@@ -184,8 +184,8 @@ struct Mover {
     do {
       const Tiling tiling(route.moves(), {first, min(first + slab, vecs)},
                           kThreads * Accessor::kVecsPerThread * rounds);
-      const Grid grid{tiling.blocks(), kThreads,
-                      tiling.most_moves() * sizeof(ResolvedMove<Accessor, Transform>)};
+      const LaunchShape grid{tiling.blocks(), kThreads,
+                             tiling.most_moves() * sizeof(ResolvedMove<Accessor, Transform>)};
       launch(kernel<Route, Accessor, Transform>, grid, context, route, accessor, transform, tiling,
              context.faults);
     } while ((first += slab) < vecs);
@@ -211,7 +211,7 @@ struct Mover {
       context.check_launch(cudaErrorInvalidValue);  // only derivatives scale
     } else {
       const Scaled<T> scaled{params.weights};
-      if constexpr (kIsTuned<T>) {
+      if constexpr (kIsModelFloat<T>) {
         if (access.contiguous && access.width() == 16) return with<Wide>(scaled);
         if (is_worth_shifting()) return with<ShiftedAccessor>(scaled);
       }

@@ -37,14 +37,17 @@ constexpr int kArchitecture = __CUDA_ARCH__ / 10;
 constexpr int kArchitecture = 90;  // the host's pass, in which launch bounds mean nothing
 #endif
 
-struct Grid {
+// For `__launch_bounds__`. Without it, ptxas may spill a few registers to reach the next step of occupancy.
+constexpr int kNoSpills = 1;
+
+struct LaunchShape {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
 };
 
 template <class... Params, class... Args>
-void launch(void (*kernel)(Params...), Grid grid, const Context& context, const Args&... args) {
+void launch(void (*kernel)(Params...), LaunchShape grid, const Context& context, const Args&... args) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) return context.check_launch(cudaErrorInvalidConfiguration);
   cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};

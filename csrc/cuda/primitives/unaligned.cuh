@@ -85,18 +85,18 @@ struct Straddle {
 struct Unaligned {
   const char* address;
   Part part;
-  bool may_overhang;  // whether the aligned vectors around `part` lie inside the tensor
+  bool can_load_whole;  // whether the aligned vectors around `part` lie inside the tensor
 
   __device__ static Unaligned within(Bounds tensor, const char* address, Part part) {
     const Bounds vecs = whole_vecs(tensor);
     return {address, part, address >= vecs.begin - part.begin && address <= vecs.end - part.end};
   }
 
-  __device__ Straddle start() const { return may_overhang ? Straddle::around(address, part) : Straddle{}; }
+  __device__ Straddle start() const { return can_load_whole ? Straddle::around(address, part) : Straddle{}; }
 
   template <int kElementBytes = 1>
   __device__ uint4 finish(const Straddle& vecs) const {
-    return may_overhang ? vecs.from<kElementBytes>(misalignment(address)) : load_bytewise(address, part);
+    return can_load_whole ? vecs.from<kElementBytes>(misalignment(address)) : load_bytewise(address, part);
   }
 };
 

@@ -21,7 +21,7 @@ void visit_float(Dtype dtype, F f) {
 
 // float16, bfloat16 and float32. Only they get every vectorized kernel, which keeps the build short.
 template <class T>
-constexpr bool kIsTuned = kIsReal<T> && sizeof(T) <= 4;
+constexpr bool kIsModelFloat = kIsReal<T> && sizeof(T) <= 4;
 
 // Holds raw bits and converts them on use, so that a thread does not stall right after the load.
 template <class T, int kSize>

@@ -109,7 +109,7 @@ void run(const RowDots& dots, const Context& context) {
       context.check_launch(cudaErrorInvalidValue);  // only derivatives take dot products
     } else {
       const Access access = dots.a.access() | dots.b.access();
-      if constexpr (kIsTuned<T>) {
+      if constexpr (kIsModelFloat<T>) {
         constexpr int kSize = kVecBytes / sizeof(T);
         if (access.width() == kVecBytes)
           return access.contiguous ? launch_dots<T, AlignedAccessor<T, kSize, true>>(dots, context)

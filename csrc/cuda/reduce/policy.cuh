@@ -24,15 +24,19 @@ namespace reduce_vecs {
 // Each phase waits for its slowest warp. Two warps a block gain 3 points over four.
 constexpr int kThreads = 64;
 
+// The counts of registers are sm_90's. Other architectures need a few more.
+constexpr int kSpareRegisters = kArchitecture == 90 ? 0 : 24;
+
 // What a thread has in flight: a vector from each of kRows rows. Its registers are capped at what those need,
 // since a spill costs far more than occupancy gains.
 template <class Accessor_, int kRows_, int kRegisters>
 struct Shape {
   using Accessor = Accessor_;
-  static constexpr int kRows = kRows_, kBlocksPerSm = resident_blocks(kThreads, kRegisters, kArchitecture);
+  static constexpr int kRows = kRows_,
+                       kBlocksPerSm = resident_blocks(kThreads, kRegisters + kSpareRegisters, kArchitecture);
 };
 
-static_assert(resident_blocks(kThreads, 56, 90) == 18 && resident_blocks(kThreads, 56, 86) == 16);
+static_assert(resident_blocks(kThreads, 64, 90) == 16 && resident_blocks(kThreads, 80, 86) == 12);
 
 }  // namespace reduce_vecs
 

@@ -19,7 +19,7 @@ struct Shape {
 
 // A task has `row_threads` threads, and at least one: rows of no width still have their indices checked.
 template <class Segmentation, class Reducer, class Shape>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kNoSpills)
     kernel(const __grid_constant__ Segmentation segmentation, const __grid_constant__ Reduction job,
            Reducer reducer, const __grid_constant__ Partials<Reducer> partials, int64_t row_threads,
            Faults faults) {
@@ -140,7 +140,7 @@ void run(Shape<kVecSize, kVecs>, Segmentation segmentation, const Reduction& job
   using T = typename Reducer::Element;
   if constexpr (std::is_same_v<Segmentation, Runs> && sizeof(T) <= PackCells::kMaxCarriedBytes) {
     if (segmentation.carries_values) {
-      const Grid grid{ceil_div(segmentation.entries, 2 * kThreads), 2 * kThreads};
+      const LaunchShape grid{ceil_div(segmentation.entries, 2 * kThreads), 2 * kThreads};
       launch(carried_kernel<T>, grid, context, segmentation, job.out, int(partials.chunks.length));
       segmentation.segments = 0;  // only the chunks of the long runs are left
     }

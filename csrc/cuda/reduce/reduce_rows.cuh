@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/reduce/choices.h"
+#include "common/reduce/segments.h"
 #include "cuda/reduce/merge_partials.cuh"
 #include "cuda/reduce/reduce_elements.cuh"
 #include "cuda/reduce/reduce_vecs.cuh"
@@ -34,20 +35,22 @@ void reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer
   constexpr bool kIsHeavy =
       Reducer::kComparesRows || sizeof(typename Reducer::State) > sizeof(typename Reducer::Value);
 
-  if constexpr (Segmentation::kIsTuned && (kIsTuned<T> || (kIsPlainSum && sizeof(T) == 1))) {
+  if constexpr (Segmentation::kIsVectorized && (kIsModelFloat<T> || (kIsPlainSum && sizeof(T) == 1))) {
     if (access.contiguous && access.width() == kVecBytes) {
       // On an H100 streaming loads gain segments up to 4 points of copy speed, and lose `combine` 2.
       constexpr bool kIsCombine = std::is_same_v<Segmentation, Choices>;
+      constexpr bool kIsLean = kIsPlainSum && sizeof(T) > 1 && !std::is_same_v<Segmentation, Bins>;
+      constexpr int kRegisters = kIsLean ? 64 : 80;
       if constexpr (kIsCombine)
-        if (segmentation.per_token <= 2) return with(Shape<AlignedAccessor<true>, 2, 56>{});
-      return with(Shape<AlignedAccessor<!kIsCombine>, kIsHeavy ? 2 : 6, 64>{});
+        if (segmentation.per_token <= 2) return with(Shape<AlignedAccessor<true>, 2, kRegisters>{});
+      return with(Shape<AlignedAccessor<!kIsCombine>, kIsHeavy ? 2 : 6, kRegisters>{});
     }
   }
-  if constexpr (Segmentation::kIsTuned && (kIsTuned<T> || kIsPlainSum)) {
+  if constexpr (Segmentation::kIsVectorized && (kIsModelFloat<T> || kIsPlainSum)) {
     if (access.contiguous && partials.columns.size() * sizeof(T) >= 2 * kVecBytes)
       return with(Shape<ShiftedAccessor<T>, kIsHeavy ? 1 : 4, 80>{});
   }
-  if constexpr (Segmentation::kIsTuned && kIsTuned<T> && kIsPlainSum) {
+  if constexpr (Segmentation::kIsVectorized && kIsModelFloat<T> && kIsPlainSum) {
     if (access.width() == kVecBytes) return with(reduce_elements::Shape<kVecBytes / sizeof(T), 1>{});
     if (partials.columns.size() > 4) return with(reduce_elements::Shape<1, 4>{});
   }

@@ -212,7 +212,7 @@ void run(const SortPass& pass, const Context& context) {
   const auto scratch =
       context.scratch(counts.tiles == 1 ? 0 : size_t(counts.tiles + 1) * counts.bins * sizeof(int32_t));
   counts.data = static_cast<int32_t*>(scratch.get());
-  const Grid tiles{counts.tiles, kThreads};
+  const LaunchShape tiles{counts.tiles, kThreads};
   if (counts.tiles > 1) launch(count_kernel, tiles, context, pass, counts);
   if (counts.is_scanned()) launch(scan_kernel, {counts.bins, kThreads}, context, counts);
   launch(place_kernel, tiles, context, pass, counts, context.faults);

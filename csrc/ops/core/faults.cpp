@@ -23,7 +23,7 @@ std::string describe(const Fault& fault) {
     case FaultKind::kGrid:
       return c10::str("grid ", value,
                       " must have sizes from 1 to 65,535, and its height and width must be multiples of ",
-                      bound);
+                      bound, "; a video must also have enough frames to merge");
     case FaultKind::kGridTotal: return c10::str("the grids make ", value, ", but the size given is ", bound);
     case FaultKind::kGridTokens:
       return c10::str("the image or video tokens do not match their grids, at flat position ", value);

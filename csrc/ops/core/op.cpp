@@ -196,7 +196,7 @@ Rows Op::rows(const Tensor& tensor, int64_t leading) const {
 Rows Op::rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef outer_strides,
               at::IntArrayRef inner_sizes, at::IntArrayRef inner_strides) const {
   const int64_t bytes = tensor.element_size();
-  Rows rows{bytes_of(tensor),
+  Rows rows{data_of(tensor),
             c10::multiply_integers(outer_sizes),
             {},
             axes(outer_sizes, outer_strides, bytes),
@@ -206,19 +206,19 @@ Rows Op::rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef
 }
 
 Indices Op::indices(const Tensor& tensor) const {
-  return {bytes_of(tensor), tensor.numel(), tensor.scalar_type() == at::kLong,
+  return {data_of(tensor), tensor.numel(), tensor.scalar_type() == at::kLong,
           axes(tensor.sizes(), tensor.strides(), tensor.element_size())};
 }
 
 Labels Op::labels(const Tensor& tensor) const {
-  return {bytes_of(tensor), tensor.numel(), uint8_t(tensor.element_size()),
+  return {data_of(tensor), tensor.numel(), uint8_t(tensor.element_size()),
           c10::isSignedType(tensor.scalar_type()),
           axes(tensor.sizes(), tensor.strides(), tensor.element_size())};
 }
 
 Weights Op::weights(const OptionalTensor& tensor) const {
   if (!given(tensor)) return {};
-  return {bytes_of(*tensor), tensor->numel(), tensor->scalar_type() == at::kFloat,
+  return {data_of(*tensor), tensor->numel(), tensor->scalar_type() == at::kFloat,
           axes(tensor->sizes(), tensor->strides(), tensor->element_size())};
 }
 
@@ -244,9 +244,7 @@ Tensor Op::empty_rows(SymIntArrayRef leading, const Tensor& model, int64_t model
 }
 
 // Never a mutable pointer: that would copy a copy-on-write input.
-char* bytes_of(const Tensor& tensor) {
-  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
-}
+char* data_of(const Tensor& tensor) { return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())); }
 
 int64_t row_bytes(const Tensor& tensor, int64_t leading) {
   return c10::multiply_integers(tensor.sizes().slice(leading)) * tensor.element_size();

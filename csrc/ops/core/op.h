@@ -82,7 +82,7 @@ class Op {
 };
 
 // The address of the first element, not a size.
-char* bytes_of(const Tensor& tensor);
+char* data_of(const Tensor& tensor);
 int64_t row_bytes(const Tensor& tensor, int64_t leading = 1);
 Dtype dtype_of(const Tensor& tensor);
 

@@ -44,7 +44,7 @@ class Blocks {
       const Tensor matrix =
           is_kept ? kept_.as_strided({rows_, width}, {pitch, 1}, kept_.storage_offset() + rows_ * first)
                   : spare(width, pitch);
-      f(Block{{bytes_of(matrix), rows_, pitch, first, width, classes_, dtype_of(matrix), head_.softcap,
+      f(Block{{data_of(matrix), rows_, pitch, first, width, classes_, dtype_of(matrix), head_.softcap,
                op_.indices(head_.target), head_.ignore_index},
               matrix,
               is_kept});
@@ -76,7 +76,8 @@ class Blocks {
   Tensor spare_;
 };
 
-// sum += a @ b, where `sum` may be wider than the other two. Only cuBLAS has such a product.
+// sum += a @ b, where `sum` may be wider than the other two. Only cuBLAS has such a product: on the CPU
+// the product is rounded before it is added.
 void add_product(Tensor& sum, const Tensor& a, const Tensor& b) {
   if (sum.scalar_type() == a.scalar_type())
     sum.addmm_(a, b);
@@ -100,7 +101,7 @@ void class_losses(const Op& op, const LinearHead& head, const Tensor& losses, co
   Blocks blocks(op, head, kept);
   blocks.for_each([&](const Blocks::Block& block) {
     blocks.multiply_out(block);
-    backend.run(ClassLosses{block.logits, bytes_of(sums), bytes_of(losses)});
+    backend.run(ClassLosses{block.logits, data_of(sums), data_of(losses)});
   });
 }
 
@@ -120,12 +121,12 @@ void class_gradients(const Op& op, const LinearHead& head, const Tensor& grad, c
   blocks.for_each([&](const Blocks::Block& block) {
     if (!block.is_kept) blocks.multiply_out(block);
     // Kept logits are not overwritten: the graph may be retained.
-    const Tensor errors = blocks.spare(block.logits.width, block.logits.pitch);
-    backend.run(ClassGradients{block.logits, bytes_of(sums), bytes_of(grad), bytes_of(errors)});
-    if (input_sum.defined()) add_product(input_sum, errors, Blocks::part(head.weight, block));
+    const Tensor logit_grad = blocks.spare(block.logits.width, block.logits.pitch);
+    backend.run(ClassGradients{block.logits, data_of(sums), data_of(grad), data_of(logit_grad)});
+    if (input_sum.defined()) add_product(input_sum, logit_grad, Blocks::part(head.weight, block));
     if (Tensor part; weight_grad.defined())
-      at::mm_out(part = Blocks::part(weight_grad, block), errors.t(), head.input);
-    if (Tensor part; bias_grad.defined()) at::sum_out(part = Blocks::part(bias_grad, block), errors, 0);
+      at::mm_out(part = Blocks::part(weight_grad, block), logit_grad.t(), head.input);
+    if (Tensor part; bias_grad.defined()) at::sum_out(part = Blocks::part(bias_grad, block), logit_grad, 0);
   });
   if (input_sum.defined()) input_grad.copy_(input_sum);
 }

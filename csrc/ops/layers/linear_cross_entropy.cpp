@@ -79,7 +79,7 @@ Three gradients(In grad, In input, In weight, OptionalIn bias, In target, In sum
   const auto [input_grad, weight_grad, bias_grad] =
       gradients_shape(grad, input, weight, bias, target, sums, kept, ignore_index, softcap, wanted);
   // The kernels need `kept` contiguous and aligned. If it is not, all the logits are recomputed.
-  const bool is_usable = kept.is_contiguous() && reinterpret_cast<uintptr_t>(bytes_of(kept)) % kVecBytes == 0;
+  const bool is_usable = kept.is_contiguous() && reinterpret_cast<uintptr_t>(data_of(kept)) % kVecBytes == 0;
   class_gradients(Op("linear_cross_entropy", {"input", input}),
                   {input, weight, value_of(bias), target, ignore_index, softcap}, grad.contiguous(),
                   sums.contiguous(), is_usable ? kept : kept.new_empty({0}),
@@ -94,19 +94,27 @@ Tensor capped_logits(In input, In weight, OptionalIn bias, double softcap) {
   return softcap == 0 ? logits : logits.div(softcap).tanh().mul(softcap);
 }
 
-// [N, 1], with class 0 in place of `ignore_index`.
-Tensor classes_of(In target, int64_t ignore_index) {
-  return at::where(target.ne(ignore_index), target.to(at::kLong), 0).unsqueeze(1);
-}
+// The targets, safe to index with: ATen's check of an index would be a device-side assert.
+struct Targets {
+  Tensor classes, counts;  // both [N, 1]
+
+  Targets(In target, In weight, int64_t ignore_index) {
+    const Tensor given = target.to(at::kLong).unsqueeze(1);
+    classes = given.clamp(0, weight.sym_size(0) - 1);
+    counts = given.eq(classes).logical_and(given.ne(ignore_index));
+  }
+};
 
 Three losses_autograd(In input, In weight, OptionalIn optional_bias, In target, int64_t ignore_index,
                       double softcap, bool keep) {
   const Tensor bias = value_of(optional_bias);
   if (has_tangent({input, weight, bias})) {
-    const Tensor picked = capped_logits(input, weight, optional_bias, softcap)
-                              .log_softmax(1)
-                              .gather(1, classes_of(target, ignore_index));
-    return {at::where(target.ne(ignore_index), picked.squeeze(1).neg(), 0), input.new_empty({0}),
+    // Only for its faults.
+    losses_op(input.detach(), weight.detach(), std::nullopt, target, ignore_index, softcap, false);
+    const Targets targets(target, weight, ignore_index);
+    const Tensor picked =
+        capped_logits(input, weight, optional_bias, softcap).log_softmax(1).gather(1, targets.classes);
+    return {at::where(targets.counts, picked.neg(), 0).squeeze(1), input.new_empty({0}),
             input.new_empty({0})};
   }
   const auto [losses, sums, kept] =
@@ -129,14 +137,15 @@ Three gradients_autograd(In grad, In input, In weight, OptionalIn bias, In targe
   if (!is_differentiated({grad, input, weight, value_of(bias)}))
     return below_autograd(gradients_op, grad, input, weight, bias, target, sums, kept, ignore_index, softcap,
                           wanted);
-  const Tensor logits = capped_logits(input, weight, bias, softcap),
-               classes = classes_of(target, ignore_index);
-  Tensor errors = logits.softmax(1).sub(logits.new_zeros_symint(logits.sym_sizes()).scatter(1, classes, 1));
-  if (softcap != 0) errors = errors.mul(logits.div(softcap).square().neg().add(1));
-  errors = errors.mul(at::where(target.ne(ignore_index), grad, 0).unsqueeze(1)).to(input.scalar_type());
+  const Tensor logits = capped_logits(input, weight, bias, softcap);
+  const Targets targets(target, weight, ignore_index);
+  Tensor logit_grad =
+      logits.softmax(1).sub(logits.new_zeros_symint(logits.sym_sizes()).scatter(1, targets.classes, 1));
+  if (softcap != 0) logit_grad = logit_grad.mul(logits.div(softcap).square().neg().add(1));
+  logit_grad = logit_grad.mul(at::where(targets.counts, grad.unsqueeze(1), 0)).to(input.scalar_type());
   const Tensor none = input.new_empty({0});
-  return {wanted[0] ? errors.mm(weight) : none, wanted[1] ? errors.t().mm(input) : none,
-          wanted[2] ? errors.sum(0) : none};
+  return {wanted[0] ? logit_grad.mm(weight) : none, wanted[1] ? logit_grad.t().mm(input) : none,
+          wanted[2] ? logit_grad.sum(0) : none};
 }
 
 // As autocast does for `F.linear`.

@@ -24,7 +24,7 @@ RowSpace<kCount> row_space(const Op& op, const std::array<const Tensor*, kCount>
   space.columns = sizes.back();
   space.rows = tensors[0]->numel() / space.columns;
   for (int i = 0; i < kCount; ++i) {
-    space.first.of[i] = tensors[i]->defined() ? bytes_of(*tensors[i]) : nullptr;
+    space.first.of[i] = tensors[i]->defined() ? data_of(*tensors[i]) : nullptr;
     space.column_strides[i] = stride(*tensors[i], sizes.size() - 1);
   }
 

@@ -27,7 +27,7 @@ Op checked(In x, In weight) {
 
 NormFactors factors_of(In x, In weight, double offset) {
   if (!weight.defined()) return {};
-  return {bytes_of(weight), weight.numel() == 1 ? 0 : weight.stride(0) * weight.element_size(),
+  return {data_of(weight), weight.numel() == 1 ? 0 : weight.stride(0) * weight.element_size(),
           is_float32_beside(weight, x), offset};
 }
 
@@ -60,7 +60,7 @@ Gradients backward(In grad, In x, OptionalIn weight, double eps, double offset, 
   if (x.numel() == 0) return {x_grad, weight_grad.zero_()};
   backend.run(RmsNormBackward{row_space<3>(op, {&x_grad, &x, &grad}), dtype_of(x),
                               factors_of(x, value_of(weight), offset), eps,
-                              wants_weight ? bytes_of(weight_grad) : nullptr});
+                              wants_weight ? data_of(weight_grad) : nullptr});
   return {x_grad, weight_grad};
 }
 
@@ -94,8 +94,10 @@ Gradients backward_autograd(In grad, In x, OptionalIn optional_weight, double ep
   if (!is_differentiated({grad, x, weight}))
     return below_autograd(backward_op, grad, x, optional_weight, eps, offset, wants_weight);
   const Tensor r = inverse_rms(widened(x), eps), normal = widened(x).mul(r),
-               pulled = scaled(widened(grad), weight, offset);
-  return {pulled.sub(normal.mul(pulled.mul(normal).mean(-1, /*keepdim=*/true))).mul(r).to(x.scalar_type()),
+               scaled_grad = scaled(widened(grad), weight, offset);
+  return {scaled_grad.sub(normal.mul(scaled_grad.mul(normal).mean(-1, /*keepdim=*/true)))
+              .mul(r)
+              .to(x.scalar_type()),
           wants_weight ? normal.mul(grad).sum_to_size_symint(weight.sym_sizes()).to(weight.scalar_type())
                        : x.new_empty({0})};
 }

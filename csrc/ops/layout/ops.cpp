@@ -49,7 +49,7 @@ StridedCopy copy_of_slices(Direction direction, at::TensorList parts, In whole, 
   strides.erase(strides.begin() + dim);
   std::vector<Axis> axes = axes_of(parts[0].sizes(), parts[0].strides(), strides, bytes);
   axes.push_back({int64_t(parts.size()), kAcrossTensors, step});
-  std::vector<char*> sources = c10::fmap(parts, bytes_of), targets{bytes_of(whole) + first * step};
+  std::vector<char*> sources = c10::fmap(parts, data_of), targets{data_of(whole) + first * step};
   if (direction == kUnstack) {
     for (Axis& axis : axes) std::swap(axis.source, axis.target);
     std::swap(sources, targets);
@@ -82,8 +82,8 @@ Tensor permute(In x, at::IntArrayRef dims) {
   if (out.numel() == 0) return out;
   const std::vector<int64_t> strides = c10::fmap(dims, [&](int64_t dim) { return x.stride(dim); });
   const int64_t bytes = x.element_size();
-  backend.run(StridedCopy{
-      axes_of(out.sizes(), strides, out.strides(), bytes), bytes, {bytes_of(x)}, {bytes_of(out)}});
+  backend.run(
+      StridedCopy{axes_of(out.sizes(), strides, out.strides(), bytes), bytes, {data_of(x)}, {data_of(out)}});
   return out;
 }
 
@@ -144,9 +144,9 @@ std::optional<Interleave> interleave_of(at::TensorList parts, In out, int64_t di
   const int64_t inner = out.stride(dim), bytes = out.element_size();
   const int64_t count =
       std::min<int64_t>({int64_t(parts.size()), Interleave::kSources, Interleave::kColumns / inner});
-  const auto input = [](In part) { return StridedInput{bytes_of(part), part.strides().data()}; };
+  const auto input = [](In part) { return StridedInput{data_of(part), part.strides().data()}; };
   return plan_interleave(c10::fmap(parts.slice(0, count), input), parts[0].sizes().vec(), inner, bytes,
-                         bytes_of(out) + first * inner * bytes, out.size(dim) * inner * bytes);
+                         data_of(out) + first * inner * bytes, out.size(dim) * inner * bytes);
 }
 
 // Copies some of `parts`, from `first` on, into `out`, and returns how many.
