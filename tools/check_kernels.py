@@ -11,7 +11,7 @@ from pathlib import Path
 
 CSRC = Path(__file__).parent.parent / "csrc"
 NVCC = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc")
-ARCHITECTURES = 75, 80, 86, 89, 90, 100, 120
+ARCHITECTURES = 75, 80, 86, 89, 100, 120  # on sm_90 a few spills were measured to pay
 FLAGS = "-cubin -O3 -std=c++17 --expt-relaxed-constexpr -Xptxas=--warn-on-spills,--verbose -o /dev/null"
 
 

@@ -83,6 +83,8 @@ def _attention_forward(
     q, k, v = module.qkv(hidden_states).reshape(patches, 3, module.num_heads, -1).unbind(1)
     turn = layers.turn_patches if layers.VISION_ROTARY in patches_of(module) else _stock_rotary(module)
     q, k = turn(q, k, *position_embeddings)
+    if v.requires_grad:  # attention saves it, and a view would keep the unturned q and k too
+        v = v.contiguous()
     sequences = attention.Sequences(cu_seqlens.int(), patches if max_seqlen is None else max_seqlen)
     return module.proj(attention.attend(q, k, v, sequences, False, module.scaling).flatten(1))
 

@@ -8,10 +8,15 @@ namespace mmops::cuda::layers {
 constexpr int kGateThreads = 256, kGateVecs = 2;
 
 // A thread turns one pair of vectors in each of this many heads, and loads their tables once.
-constexpr int kRotaryThreads = 128, kRotaryHeads = 4;
+// Two heads gain a point of copy speed over four, and three over eight.
+constexpr int kRotaryThreads = 128, kRotaryHeads = 2;
 
 // A norm holds its row in registers, up to kNormMaxThreads times kNormVecs vectors.
 constexpr int kNormThreads = 128, kNormMaxThreads = 512, kNormVecs = 4;
+
+// In backward, larger blocks leave fewer partial gradients of the weight: 3 points of copy speed on rows of
+// 2,048.
+constexpr int kNormBackwardThreads = 256;
 
 constexpr int kLossThreads = 256, kLossVecs = 4;
 

@@ -81,6 +81,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const RowSpace<3>& space = job.space;
   const int64_t step = int64_t(gridDim.x) * teams.per_block;
   float weight_grad[kVecs][kSize<T>] = {};
+  // The last rows come first: the kernel before this one has likely left them in L2.
+  const auto from_end = [&](int64_t row) { return space[max<int64_t>(space.rows - 1 - row, 0)]; };
 
   pdl_wait();
   int parity = 0;
@@ -89,13 +91,13 @@ __global__ void __launch_bounds__(kMaxThreads)
        first += step, parity ^= 1) {
     const int64_t row = first + teams.team();
     const int columns = row < space.rows ? space.columns : 0;
-    const auto starts = space[min(row, space.rows - 1)];
+    const auto starts = from_end(row);
     Fragment<T> x, grad;
     x.load(teams, columns, starts.of[Backward::kX]);
     grad.load(teams, columns, starts.of[Backward::kGrad]);
     // The next row keeps DRAM busy while this one is summed.
     if (row + step < space.rows) {
-      const auto next = space[row + step];
+      const auto next = from_end(row + step);
       for (int byte = teams.rank() * 64; byte < columns * sizeof(T); byte += teams.size.divisor() * 64)
         for (const int operand : {Backward::kX, Backward::kGrad}) prefetch_to_l2(next.of[operand] + byte);
     }
@@ -237,8 +239,9 @@ bool fits_registers(const Job& job) {
 }
 
 template <class T>
-Teams teams_for(int64_t columns, bool in_registers) {
-  return {int(min<int64_t>(ceil_div(columns, kVecs * (in_registers ? kSize<T> : 1)), kMaxThreads)), kThreads};
+Teams teams_for(int64_t columns, bool in_registers, int block_threads) {
+  return {int(min<int64_t>(ceil_div(columns, kVecs * (in_registers ? kSize<T> : 1)), kMaxThreads)),
+          block_threads};
 }
 
 }  // namespace
@@ -247,7 +250,7 @@ void run(const RmsNorm& job, const Context& context) {
   visit_float(job.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const bool in_registers = fits_registers<T>(job);
-    const Teams teams = teams_for<T>(job.space.columns, in_registers);
+    const Teams teams = teams_for<T>(job.space.columns, in_registers, kThreads);
     const LaunchShape grid{ceil_div(job.space.rows, teams.per_block), teams.block_threads()};
     if constexpr (kIsModelFloat<T>)
       if (in_registers) return launch(forward_kernel<T>, grid, context, job, teams);
@@ -261,7 +264,7 @@ void run(const RmsNormBackward& job, const Context& context) {
     using Acc = Accumulator<T>;
     const int64_t rows = job.space.rows, columns = job.space.columns;
     const bool in_registers = fits_registers<T>(job);
-    const Teams teams = teams_for<T>(columns, in_registers);
+    const Teams teams = teams_for<T>(columns, in_registers, layers::kNormBackwardThreads);
     // As few turns as the resident threads allow, and as few blocks as those turns need.
     const int64_t tiles = ceil_div(rows, teams.per_block);
     const int64_t resident = layers::norm_backward_blocks(context.device, teams.block_threads());

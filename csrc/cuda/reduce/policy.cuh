@@ -24,11 +24,11 @@ namespace reduce_vecs {
 // Each phase waits for its slowest warp. Two warps a block gain 3 points over four.
 constexpr int kThreads = 64;
 
-// The counts of registers are sm_90's. Other architectures need a few more.
+// The counts of registers are sm_90's, where a few kernels spill a little: with more, `grouped_scatter_add`
+// is 6% slower. Other architectures get enough not to spill.
 constexpr int kSpareRegisters = kArchitecture == 90 ? 0 : 24;
 
-// What a thread has in flight: a vector from each of kRows rows. Its registers are capped at what those need,
-// since a spill costs far more than occupancy gains.
+// What a thread has in flight: a vector from each of kRows rows. Its registers are capped at what those need.
 template <class Accessor_, int kRows_, int kRegisters>
 struct Shape {
   using Accessor = Accessor_;

@@ -10,6 +10,8 @@ namespace mmops::cuda::reduce_elements {
 
 constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 4;
+// On an H100 ptxas's own choice, with a few bytes spilled, sums strided rows 12% faster.
+constexpr int kMinBlocks = kArchitecture == 90 ? 0 : kNoSpills;
 
 // A thread's columns: kVecs vectors of kVecSize elements, each of which is contiguous and aligned.
 template <int kVecSize_, int kVecs_>
@@ -19,7 +21,7 @@ struct Shape {
 
 // A task has `row_threads` threads, and at least one: rows of no width still have their indices checked.
 template <class Segmentation, class Reducer, class Shape>
-__global__ void __launch_bounds__(kThreads, kNoSpills)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     kernel(const __grid_constant__ Segmentation segmentation, const __grid_constant__ Reduction job,
            Reducer reducer, const __grid_constant__ Partials<Reducer> partials, int64_t row_threads,
            Faults faults) {

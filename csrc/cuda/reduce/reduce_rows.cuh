@@ -2,7 +2,6 @@
 #pragma once
 
 #include "common/reduce/choices.h"
-#include "common/reduce/segments.h"
 #include "cuda/reduce/merge_partials.cuh"
 #include "cuda/reduce/reduce_elements.cuh"
 #include "cuda/reduce/reduce_vecs.cuh"
@@ -39,11 +38,9 @@ void reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer
     if (access.contiguous && access.width() == kVecBytes) {
       // On an H100 streaming loads gain segments up to 4 points of copy speed, and lose `combine` 2.
       constexpr bool kIsCombine = std::is_same_v<Segmentation, Choices>;
-      constexpr bool kIsLean = kIsPlainSum && sizeof(T) > 1 && !std::is_same_v<Segmentation, Bins>;
-      constexpr int kRegisters = kIsLean ? 64 : 80;
       if constexpr (kIsCombine)
-        if (segmentation.per_token <= 2) return with(Shape<AlignedAccessor<true>, 2, kRegisters>{});
-      return with(Shape<AlignedAccessor<!kIsCombine>, kIsHeavy ? 2 : 6, kRegisters>{});
+        if (segmentation.per_token <= 2) return with(Shape<AlignedAccessor<true>, 2, 64>{});
+      return with(Shape<AlignedAccessor<!kIsCombine>, kIsHeavy ? 2 : 6, 64>{});
     }
   }
   if constexpr (Segmentation::kIsVectorized && (kIsModelFloat<T> || kIsPlainSum)) {
