@@ -1,4 +1,4 @@
-"""The README's chart: ours, eager PyTorch and Inductor against the copy limit."""
+"""The charts: whole steps against stock and Liger-Kernel, and ops against the copy limit."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,33 @@ SERIES = {
 }
 
 
-def draw(results: dict[str, dict[str, Any]], hardware: str, path: Path) -> None:
+VARIANTS = {
+    "ours": ("patch(model) with both options", "#0b62c4"),
+    "no options": ("patch(model)", "#7fb5ee"),
+    "liger": ("Liger-Kernel with FlashAttention", "#e69f00"),
+}
+
+
+def draw_steps(record: dict[str, Any], path: Path) -> None:
+    shown = [result for result in record["cases"] if "liger" in result["variants"]]
+    figure = Figure(figsize=(8, 1 + 0.5 * len(shown)), layout="constrained")
+    axes = figure.subplots()
+    for place, (variant, (label, color)) in enumerate(VARIANTS.items(), -1):
+        speedups = [result["variants"][variant]["speedup"] for result in shown]
+        bars = axes.barh(
+            [row + 0.28 * place for row in range(len(shown))], speedups, 0.26, label=label, color=color
+        )
+        axes.bar_label(bars, fmt="{:.1f}x", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linestyle="--", linewidth=1, label="stock")
+    axes.set_yticks(range(len(shown)), [f"{result['model']}, {result['job']}" for result in shown])
+    axes.set(
+        ylim=(len(shown) - 0.4, -0.6),
+        xlabel=f"speed of a whole step over stock's, on an {record['hardware']}",
+    )
+    _save(figure, path)
+
+
+def draw_ops(results: dict[str, dict[str, Any]], hardware: str, path: Path) -> None:
     shown = [next(r for name, r in results.items() if name.startswith(start)) for start in CASES.values()]
     figure = Figure(figsize=(8, 5.6), layout="constrained")
     axes = figure.subplots()
@@ -43,8 +69,12 @@ def draw(results: dict[str, dict[str, Any]], hardware: str, path: Path) -> None:
         ylim=(len(shown) - 0.4, -0.6),
         xlabel=f"% of copy speed, in call time, on an {hardware}",
     )
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=4, frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
+    figure.axes[0].spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper right", ncols=4, frameon=False, fontsize=9)
     # Text stays text, and the same results give the same file.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "mmops"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

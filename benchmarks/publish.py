@@ -1,4 +1,4 @@
-"""Redraws the README's chart, and rewrites the tables of docs/performance.md, from benchmarks/results."""
+"""Redraws the charts, and rewrites the tables of both pages of figures, from benchmarks/results."""
 
 import json
 import re
@@ -11,6 +11,13 @@ from benchmarks.cases import TABLES
 
 DOCS = Path(__file__).parent.parent / "docs"
 HOST_BOUND_MEGABYTES = 20  # below this a share of copy speed says nothing
+VARIANTS = {
+    "stock": "stock",
+    "liger": "Liger-Kernel",
+    "compiled": "compiled layers",
+    "no options": "patched",
+    "ours": "with options",
+}
 Result = dict[str, Any]
 
 
@@ -25,6 +32,11 @@ def markdown(header: str, rows: list[list[str]]) -> str:
 
 def bold(text: str, result: Result, bar: str = "") -> str:
     return f"**{text}**" if any(bar in missed for missed in result["missed"]) else text
+
+
+def spread(values: list[float], form: str = "{:.2f}") -> str:
+    ends = [min(values), max(values)] if values else []
+    return " to ".join(dict.fromkeys(map(form.format, ends)))
 
 
 def family(name: str) -> str:
@@ -47,27 +59,112 @@ def family(name: str) -> str:
             ]
         )
     rows.append(["geometric mean", *[""] * 4, f"{gpu['mean_speedup']:.2f}", "", f"{cpu['mean_speedup']:.2f}"])
-    return markdown("case | MB | call, µs | of copy | bar | x eager | x Inductor | CPU, x eager", rows)
+    return markdown("case | MB | call, µs | of copy | target | x eager | x Inductor | CPU, x eager", rows)
 
 
-def ernie() -> str:
+def family_by_op(name: str) -> str:
+    by_op: dict[str, list[Result]] = {}
+    for result, on_cpu in zip(load(f"{name}-cuda")["cases"], load(f"{name}-cpu")["cases"], strict=True):
+        by_op.setdefault(result["name"].split()[0].strip(","), []).append(result | {"cpu": on_cpu["speedup"]})
+    rows = [
+        [
+            f"`{op}`",
+            str(len(cases)),
+            spread([case["share"] for case in cases if case["megabytes"] >= HOST_BOUND_MEGABYTES], "{:.0f}%"),
+            spread([case["speedup"] for case in cases]),
+            spread([case["inductor_us"] / case["call_us"] for case in cases if case["inductor_us"]]),
+            spread([case["cpu"] for case in cases]),
+        ]
+        for op, cases in by_op.items()
+    ]
+    return markdown("op | cases | of copy | x eager | x Inductor | CPU, x eager", rows)
+
+
+def steps() -> str:
+    rows = []
+    for result in load("models-cuda")["cases"]:
+        variants = result["variants"]
+        stock, ours = variants["stock"], variants["ours"]
+        rows.append(
+            [
+                result["model"],
+                result["job"],
+                *(f"{variants[name]['ms']:.1f}" if name in variants else "" for name in VARIANTS),
+                f"{ours['speedup']:.2f}x",
+                f"{stock['peak_gb']:.1f}, {ours['peak_gb']:.1f}" if "peak_gb" in ours else "",
+            ]
+        )
+    times = " | ".join(f"{label}, ms" for label in VARIANTS.values())
+    return markdown(f"model | job | {times} | speedup | peak GB: stock, with options", rows)
+
+
+def steps_in_full() -> str:
     rows = [
         [
             result["name"],
-            *(f"{result['ms'][version]:.2f}" for version in ("stock", "eager", "graph")),
-            bold(f"{result['ms']['compiled']:.2f}", result, "compiled"),
-            f"{result['ms']['compiled_pytorch']:.2f}",
-            f"{bold(format(result['speedup'], '.2f') + 'x', result, 'x stock')} {result['mode']}",
-            f"{result['bar']}x" if result["bar"] else "",
-            bold(f"{result['peak_gb']['stock']:.2f}, {result['peak_gb']['eager']:.2f}", result, "memory"),
+            VARIANTS[name],
+            f"{variant['ms']:.1f}",
+            f"{variant['new_shapes_ms']:.1f}",
+            ", ".join(
+                f"{variant['device_ms'][part]:.0f}"
+                for part in ("products", "attention", "rest")
+                if "device_ms" in variant
+            ),
+            f"{variant['peak_gb']:.1f}" if "peak_gb" in variant else "",
+            str(variant.get("syncs", "")),
+            ", ".join(f"**{missed}**" for missed in result["missed"] if name == "ours"),
+        ]
+        for result in load("models-cuda")["cases"]
+        for name, variant in result["variants"].items()
+    ]
+    return markdown(
+        "step | variant | ms | on new shapes | device ms | peak GB | syncs | targets missed", rows
+    )
+
+
+def loss() -> str:
+    rows = [
+        [
+            result["name"],
+            f"{result['ms']['products']:.1f} ms",
+            *(
+                f"{result['ms'][name]:.1f} ms, {result['peak_gb'][name]:.1f} GB"
+                for name in ("stock", "Liger-Kernel", "ours")
+            ),
+        ]
+        for result in load("loss-cuda")["cases"]
+    ]
+    return markdown("case | its three products alone | stock | Liger-Kernel | ours", rows)
+
+
+def ernie() -> str:
+    versions = "stock", "eager", "graph", "compiled", "compiled_pytorch"
+    rows = [
+        [
+            result["name"],
+            *(f"{result['ms'][version]:.2f}" for version in versions),
+            f"{result['speedup']:.2f}x {result['mode']}",
+            f"{result['peak_gb']['stock']:.2f}, {result['peak_gb']['eager']:.2f}",
         ]
         for result in load("ernie-cuda")["cases"]
     ]
-    versions = "stock | patched | as a CUDA graph | compiled | compiled PyTorch routing"
-    return markdown(f"case | {versions} | speedup | bar | peak GB: stock, patched", rows)
+    labels = "stock | patched | as a CUDA graph | compiled | compiled PyTorch routing"
+    return markdown(f"case | {labels} | speedup | peak GB: stock, patched", rows)
 
 
-def swept() -> str:
+def before_and_after(name: str) -> str:
+    rows = [
+        [
+            result["name"],
+            *(", ".join(f"{value:.3g}" for value in result[key].values()) for key in ("ms", "peak_gb")),
+            f"{result['speedup']:.2f}x",
+        ]
+        for result in load(f"{name}-cuda")["cases"]
+    ]
+    return markdown("case | ms: stock, ours | peak GB: stock, ours | speedup", rows)
+
+
+def sweep_by_op() -> str:
     results = load("sweep-cuda")["cases"]
     by_op: dict[str, list[Result]] = {}
     for result in results:
@@ -107,16 +204,17 @@ def scaling() -> str:
 
 def main() -> None:
     tables = {name: family(name) for name in TABLES} | {
-        "ernie": ernie(),
-        "sweep": swept(),
-        "scaling": scaling(),
+        f"{name}_by_op": family_by_op(name) for name in TABLES
     }
-    page = DOCS / "performance.md"
-    marked_table = re.compile(r"(<!-- table: (\w+) -->\n\n)(?:\|.*\n)*\n*")
-    page.write_text(marked_table.sub(lambda match: f"{match[1]}{tables[match[2]]}\n", page.read_text()))
+    tables |= {name: before_and_after(name) for name in ("experts", "training")}
+    tables |= {table.__name__: table() for table in (steps, steps_in_full, loss, ernie, sweep_by_op, scaling)}
+    marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*")
+    for page in DOCS / "performance.md", report.RESULTS / "README.md":
+        page.write_text(marked_table.sub(lambda match: f"{match[1]}\n{tables[match[2]]}", page.read_text()))
     records = [load(f"{name}-cuda") for name in TABLES]
     results = {result["name"]: result for record in records for result in record["cases"]}
-    chart.draw(results, records[0]["hardware"], DOCS / "speed.svg")
+    chart.draw_ops(results, records[0]["hardware"], DOCS / "speed.svg")
+    chart.draw_steps(load("models-cuda"), DOCS / "steps.svg")
 
 
 if __name__ == "__main__":

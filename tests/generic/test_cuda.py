@@ -66,16 +66,21 @@ def with_scratch(call):
 @each_entry
 @pytest.mark.caching_allocator
 def test_scratch_does_not_grow_with_the_width_of_a_row(entry, cuda):
+    if entry.multiplies:
+        pytest.skip("its bound on memory has a test of its own")
+
     def scratch(width):
         args = with_grad(entry.sample(Maker(cuda, n=600, row=(width,))))
+        inputs = data_of(args) if entry.is_linear else data_of(args)[:1]
+        for tensor in data_of(args)[len(inputs) :]:  # the gradients of weights and tables are exceptions
+            tensor.requires_grad_(False)
         partial_sums = 0.05 * sum(tensor.nbytes for tensor in data_of(args))
         results, forward = with_scratch(lambda: entry.pure(*args))
         if not entry.differentiable:
             return [forward], [partial_sums]
+        results = data_of(results)
         ones = [torch.ones_like(result) for result in results]
-        _, backward = with_scratch(
-            lambda: torch.autograd.grad(results, data_of(args), ones, retain_graph=True)
-        )
+        _, backward = with_scratch(lambda: torch.autograd.grad(results, inputs, ones, retain_graph=True))
         # The exceptions in docs/rules.md.
         buffer = {"max": results[0], "min": results[0], "scatter": args[0]}.get(entry.variant.split("-")[0])
         return [forward, backward], [partial_sums, partial_sums + (0 if buffer is None else buffer.nbytes)]

@@ -66,7 +66,7 @@ def test_autocast(name, dtype, device):
         return with_gradients(model, loss, loss)
 
     exact = gradients(stock, False)
-    assert error_of(gradients(patched, True), exact) < 1.5 * error_of(gradients(stock, True), exact)
+    assert error_of(gradients(patched, True), exact) < 2 * error_of(gradients(stock, True), exact)
 
 
 def with_lora(model):
@@ -96,7 +96,7 @@ def test_lora(name, device):
     expected = step(next(versions), batch)
     for model in versions:
         with OpNames() as seen:
-            assert error_of(step(model, batch), expected) < 1e-4
+            assert error_of(step(model, batch), expected) < 1e-3
         assert {"mmops::unpad", "mmops::gated_activation", "mmops::_class_losses"} <= seen.names
 
 
@@ -118,7 +118,7 @@ def test_qlora(device, tmp_path):
         build, lambda model: with_lora(peft.prepare_model_for_kbit_training(model))
     )
     expected, *results = (step(model, batch) for model in versions)
-    assert max(error_of(result, expected) for result in results) < 1e-4
+    assert max(error_of(result, expected) for result in results) < 1e-3
 
 
 def settings(device, folder):

@@ -196,18 +196,23 @@ class Client:
                     self.wrong[i].add_((got != want).sum())
 
 
+def allocated_bytes(device):
+    gc.collect()
+    if device == "cuda":
+        torch._C._cuda_clearCublasWorkspaces()  # it keeps one for each thread and stream
+    return torch.cuda.memory_allocated()
+
+
 @pytest.mark.caching_allocator
 def test_many_threads_with_some_faulty_calls(device):
     clients = [Client(device, seed) for seed in range(THREADS)]
     mm.check_errors()  # which also waits for the samples
-    gc.collect()
-    allocated = torch.cuda.memory_allocated()
+    allocated = allocated_bytes(device)
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(Client.serve, clients))
     clients[0].call(mm.check_errors, ())
 
-    gc.collect()
-    assert torch.cuda.memory_allocated() == allocated
+    assert allocated_bytes(device) == allocated
     wrong = sum(client.wrong for client in clients).tolist()
     assert not [str(entry) for entry, count in zip(ENTRIES, wrong, strict=True) if count]
     raised = [message for client in clients for message in client.raised]

@@ -26,8 +26,9 @@ def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     """The arguments of a call of `forward`, all as keywords."""
     if len(args) == 0:
         return kwargs
-    classes: Any = type(module).__mro__
-    names = next(names for cls in classes if (names := parameters(cls.forward, 1)))
+    cls: Any = type(module)
+    while (names := parameters(cls.forward, 1)) is None:  # a subclass that passes its arguments on
+        cls = cls.__bases__[-1]
     return dict(zip(names, args, strict=False)) | kwargs
 
 
