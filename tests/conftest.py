@@ -1,7 +1,10 @@
+import gc
 import os
 
 # Idle threads of parallel workers would spin on one another's cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Inductor's own CPU code need not be fast here, and its vector headers are slow to compile.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 import pytest
 import torch
@@ -34,6 +37,12 @@ def pytest_runtest_setup(item):
 def pytest_configure():
     torch.set_num_threads(2)  # enough to exercise threading, and few enough for parallel workers
     torch.backends.cudnn.allow_tf32 = False  # or a stock model's convolution would be a poor oracle
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector its many walks over all of torch and transformers."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(params=["cpu", CUDA])

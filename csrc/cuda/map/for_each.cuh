@@ -10,7 +10,7 @@ namespace for_each {
 constexpr int kThreads = 256;
 
 template <class Step>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kNoSpills)
     kernel(const __grid_constant__ Step step, int64_t count, Faults faults) {
   pdl_wait();
   const int64_t i = int64_t(blockIdx.x) * kThreads + threadIdx.x;
