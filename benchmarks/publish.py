@@ -81,20 +81,21 @@ def family_by_op(name: str) -> str:
 
 
 def steps() -> str:
-    rows = []
-    for result in load("models-cuda")["cases"]:
+    rows, results = [], load("models-cuda")["cases"]
+    timed = [name for name in VARIANTS if any(name in result["variants"] for result in results)]
+    for result in results:
         variants = result["variants"]
         stock, ours = variants["stock"], variants["ours"]
         rows.append(
             [
                 result["model"],
                 result["job"],
-                *(f"{variants[name]['ms']:.1f}" if name in variants else "" for name in VARIANTS),
+                *(f"{variants[name]['ms']:.1f}" if name in variants else "" for name in timed),
                 f"{ours['speedup']:.2f}x",
                 f"{stock['peak_gb']:.1f}, {ours['peak_gb']:.1f}" if "peak_gb" in ours else "",
             ]
         )
-    times = " | ".join(f"{label}, ms" for label in VARIANTS.values())
+    times = " | ".join(f"{VARIANTS[name]}, ms" for name in timed)
     return markdown(f"model | job | {times} | speedup | peak GB: stock, with options", rows)
 
 
@@ -138,28 +139,29 @@ def loss() -> str:
 
 
 def ernie() -> str:
-    versions = "stock", "eager", "graph", "compiled", "compiled_pytorch"
+    results = load("ernie-cuda")["cases"]
+    labels = {"eager": "patched", "graph": "as a CUDA graph", "compiled_pytorch": "compiled PyTorch routing"}
     rows = [
         [
             result["name"],
-            *(f"{result['ms'][version]:.2f}" for version in versions),
+            *(f"{ms:.2f}" for ms in result["ms"].values()),
             f"{result['speedup']:.2f}x {result['mode']}",
             f"{result['peak_gb']['stock']:.2f}, {result['peak_gb']['eager']:.2f}",
         ]
-        for result in load("ernie-cuda")["cases"]
+        for result in results
     ]
-    labels = "stock | patched | as a CUDA graph | compiled | compiled PyTorch routing"
-    return markdown(f"case | {labels} | speedup | peak GB: stock, patched", rows)
+    versions = " | ".join(labels.get(version, version) for version in results[0]["ms"])
+    return markdown(f"case | {versions} | speedup | peak GB: stock, patched", rows)
 
 
-def before_and_after(name: str) -> str:
+def experts() -> str:
     rows = [
         [
             result["name"],
             *(", ".join(f"{value:.3g}" for value in result[key].values()) for key in ("ms", "peak_gb")),
             f"{result['speedup']:.2f}x",
         ]
-        for result in load(f"{name}-cuda")["cases"]
+        for result in load("experts-cuda")["cases"]
     ]
     return markdown("case | ms: stock, ours | peak GB: stock, ours | speedup", rows)
 
@@ -206,8 +208,10 @@ def main() -> None:
     tables = {name: family(name) for name in TABLES} | {
         f"{name}_by_op": family_by_op(name) for name in TABLES
     }
-    tables |= {name: before_and_after(name) for name in ("experts", "training")}
-    tables |= {table.__name__: table() for table in (steps, steps_in_full, loss, ernie, sweep_by_op, scaling)}
+    tables |= {
+        table.__name__: table()
+        for table in (steps, steps_in_full, loss, ernie, experts, sweep_by_op, scaling)
+    }
     marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*")
     for page in DOCS / "performance.md", report.RESULTS / "README.md":
         page.write_text(marked_table.sub(lambda match: f"{match[1]}\n{tables[match[2]]}", page.read_text()))

@@ -71,7 +71,7 @@ def test_scratch_does_not_grow_with_the_width_of_a_row(entry, cuda):
 
     def scratch(width):
         args = with_grad(entry.sample(Maker(cuda, n=600, row=(width,))))
-        inputs = data_of(args) if entry.is_linear else data_of(args)[:1]
+        inputs = [t for t in data_of(args) if entry.is_linear or t.shape == args[0].shape]
         for tensor in data_of(args)[len(inputs) :]:  # the gradients of weights and tables are exceptions
             tensor.requires_grad_(False)
         partial_sums = 0.05 * sum(tensor.nbytes for tensor in data_of(args))

@@ -11,7 +11,8 @@ constexpr int kThreads = Interleave::kColumns;
 constexpr int kRowsPerThread = 16;
 
 template <class Element>
-__global__ void __launch_bounds__(kThreads) interleave_kernel(const __grid_constant__ Interleave job) {
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
+    interleave_kernel(const __grid_constant__ Interleave job) {
   pdl_wait();
   const int columns = job.count * job.inner, rows_per_pass = kThreads / columns;
   if (threadIdx.x >= rows_per_pass * columns) return;

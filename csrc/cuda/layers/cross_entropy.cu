@@ -43,7 +43,7 @@ struct Tile {
 
 // A block of threads to a row.
 template <class T, bool kIsCapped>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     losses_kernel(const __grid_constant__ ClassLosses job, Faults faults) {
   using Acc = Accumulator<T>;
   using Logits = Tile<T, kIsCapped>;
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // A block of threads to a tile.
 template <class T, bool kIsCapped>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     gradients_kernel(const __grid_constant__ ClassGradients job, FastDivmod row_tiles) {
   using Acc = Accumulator<T>;
   using Logits = Tile<T, kIsCapped>;

@@ -42,7 +42,7 @@ struct Partial<Sum<uint8_t>> : Vec<uint8_t, kVecBytes> {
 // chunk. Of the segments that end in a block, only the first can have begun before it, and all threads help
 // to add up that part.
 template <class Reducer>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     kernel(const __grid_constant__ Reduction job, Reducer reducer, Partials<Reducer> partials) {
   using T = typename Reducer::Element;
   using States = Partial<Reducer>;

@@ -10,8 +10,6 @@ namespace mmops::cuda::reduce_elements {
 
 constexpr int kThreads = 128;
 constexpr int kRowsInFlight = 4;
-// On an H100 ptxas's own choice, with a few bytes spilled, sums strided rows 12% faster.
-constexpr int kMinBlocks = kArchitecture == 90 ? 0 : kNoSpills;
 
 // A thread's columns: kVecs vectors of kVecSize elements, each of which is contiguous and aligned.
 template <int kVecSize_, int kVecs_>
