@@ -63,9 +63,8 @@ def extension() -> Extension:
     sources = files("cpu/**/*.cpp", "ops/**/*.cpp", "common/**/*.cpp")
     # Without -fopenmp, at::parallel_for runs on one thread. No -std: torch passes the one it was built with.
     cxx = ["-O3", "-g0", "-fopenmp", "-fno-trapping-math", "-fvisibility=hidden", "-DAT_PER_OPERATOR_HEADERS"]
-    cxx += [
-        "--param=ggc-min-heapsize=1000000"
-    ]  # GCC spends a sixth of its time collecting garbage below 1 GB
+    # GCC spends a sixth of its time collecting garbage below 1 GB.
+    cxx += ["--param=ggc-min-heapsize=1000000"]
     link = ["-fopenmp", "-s"]
     if SANITIZE:
         link = ["-fopenmp", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

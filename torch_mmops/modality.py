@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_mmops._sizes import read_total
+
 
 def masked_scatter_rows(base: Tensor, mask: Tensor, src: Tensor, accumulate: bool = False) -> Tensor:
     """Returns `base` with `base[mask] = src`: image features put into text embeddings.
@@ -32,8 +34,7 @@ def masked_select_rows(x: Tensor, mask: Tensor, size: int | None = None) -> Tens
             sync.
     """
     if size is None:
-        count: list[int] = mask.sum().reshape(1).tolist()  # int(item()) would not export
-        size = count[0]
+        size = read_total(mask)
     return torch.ops.mmops.masked_select_rows(x, mask, size)
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from torch_mmops._sizes import read_total
+
 
 def unpad(x: Tensor, mask: Tensor, size: int | None = None) -> tuple[Tensor, Tensor]:
     """Returns the rows `x[mask]`, padded with zeros to `size`, and where each sequence starts among them.
@@ -16,8 +18,7 @@ def unpad(x: Tensor, mask: Tensor, size: int | None = None) -> tuple[Tensor, Ten
             sync.
     """
     if size is None:
-        count: list[int] = mask.sum().reshape(1).tolist()  # int(item()) would not export
-        size = count[0]
+        size = read_total(mask)
     return torch.ops.mmops.unpad(x, mask, size)
 
 

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_mmops import _batching
-
-
-def _read(counts: Tensor) -> int:
-    total: list[int] = counts.sum().reshape(1).tolist()  # int(item()) would not export
-    return total[0]
+from torch_mmops._sizes import read_total
 
 
 def patch_positions(grids: Tensor, size: int | None = None, merge_size: int = 2) -> Tensor:
@@ -26,7 +22,9 @@ def patch_positions(grids: Tensor, size: int | None = None, merge_size: int = 2)
         size: the number of patches. None reads it from the device, in one host sync.
         merge_size: the side of a cell.
     """
-    return torch.ops.mmops.patch_positions(grids, _read(grids.prod(1)) if size is None else size, merge_size)
+    return torch.ops.mmops.patch_positions(
+        grids, read_total(grids.prod(1)) if size is None else size, merge_size
+    )
 
 
 def patch_interpolation(
@@ -44,7 +42,7 @@ def patch_interpolation(
         merge_size: the side of a cell.
     """
     return torch.ops.mmops.patch_interpolation(
-        grids, side, _read(grids.prod(1)) if size is None else size, merge_size
+        grids, side, read_total(grids.prod(1)) if size is None else size, merge_size
     )
 
 
@@ -55,7 +53,7 @@ def frame_offsets(grids: Tensor, size: int | None = None) -> Tensor:
         grids: `[N, 3]`.
         size: the number of frames. None reads it from the device, in one host sync.
     """
-    return torch.ops.mmops.frame_offsets(grids, _read(grids[:, 0]) if size is None else size)
+    return torch.ops.mmops.frame_offsets(grids, read_total(grids[:, 0]) if size is None else size)
 
 
 def window_order(

@@ -2,10 +2,13 @@
 
 The news travels in `attention_mask`:
 
-    `sizes` reads a padding mask's `Lengths`, and tags the mask with them
-    the text model's wrapper unpads the tokens, and puts `Sequences` in the mask's place; or, given no mask,
-    `_MaybePacked` `create_causal_mask` lets `Sequences` through, and makes them of the position ids for
-    `_MaybePacked` each attention module finds `Sequences`, and calls `attention.attend`
+1. `sizes` reads a padding mask's `Lengths`, and tags the mask with them.
+
+2. The text model's wrapper unpads the tokens, and passes `Sequences` as the mask; given none, `_MaybePacked`.
+
+3. `create_causal_mask` lets `Sequences` through, and makes them of the position ids for `_MaybePacked`.
+
+4. Each attention module finds `Sequences`, and calls `attention.attend`.
 """
 
 from itertools import accumulate
@@ -97,9 +100,8 @@ def _create_causal_mask(attention_mask: Any, **arguments: Any) -> Any:
         return attention_mask
     if attention_mask is _MaybePacked:
         attention_mask, positions, embeds = None, arguments["position_ids"], arguments["inputs_embeds"]
-        if (
-            positions is not None and arguments["past_key_values"] is None
-        ):  # only then does stock look for them
+        # Only then does stock look for packed samples.
+        if positions is not None and arguments["past_key_values"] is None:
             rows = positions.cpu().expand(embeds.shape[0], -1)
             starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
             return _sequences(starts.diff(append=starts.new_tensor([rows.numel()])).tolist(), embeds.device)

@@ -16,9 +16,8 @@ from torch import nn
 from torch_mmops.transformers import wrappers
 from torch_mmops.transformers.patches import BY_NAME, Method, Patch, parameters
 
-Assumptions = tuple[
-    tuple[Any, str, Any], ...
-]  # a class or a Python module, an attribute of it, and its value
+# Each is a class or a Python module, an attribute of it, and its value.
+Assumptions = tuple[tuple[Any, str, Any], ...]
 _SUBCLASSES: dict[Any, type[nn.Module]] = {}
 
 

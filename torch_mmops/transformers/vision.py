@@ -58,8 +58,9 @@ def _tower_forward(
     grids = grid_thw.to(hidden_states.device, non_blocking=grid_thw.is_cpu)
     if len(grids) > 0 and not torch.compiler.is_compiling() and _READY_MADE.isdisjoint(kwargs):
         sizes = grid_thw.tolist()
+        patches = sum(t * h * w for t, h, w in sizes)
         for make in makers:
-            kwargs |= make(tower, grids, sizes, sum(t * h * w for t, h, w in sizes))
+            kwargs |= make(tower, grids, sizes, patches)
     return stock(tower, hidden_states, grids, **kwargs)
 
 
