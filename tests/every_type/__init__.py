@@ -5,7 +5,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as CLASS_NAMES
 
 from .configs import tiny_config
-from .inputs import image_batch, image_pairs, text
+from .inputs import candidates
 
 TYPES = list(CLASS_NAMES)
 MAX_PARAMETERS = 20_000_000
@@ -16,14 +16,19 @@ class Unbuildable(Exception):
 
 
 def build(model_type, device="cpu", dtype=torch.float32):
+    """A model that has never run, and keyword arguments for it: two rows, the first padded on the left."""
     torch.manual_seed(0)
     try:
-        model = tiny_model(model_type)
-        batch = working_batch(model)
+        check_size(model_type)
+        trial = tiny_model(model_type)
+        vary_constants(trial)
+        batch = working_batch(trial)
+        model = tiny_model(model_type, dtype)  # a forward pass leaves state, such as rope deltas
+        model.load_state_dict(trial.state_dict())
     except Exception as error:
         raise Unbuildable(f"{model_type}: {error!r}") from error
     batch = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in batch.items()}
-    return model.to(device, dtype), batch
+    return model.to(device), batch
 
 
 def has_image(batch):
@@ -31,6 +36,7 @@ def has_image(batch):
 
 
 def generate(model, batch):
+    """Three greedy new tokens for each row, or None if the model cannot generate."""
     prompt = {name: value for name, value in batch.items() if name != "labels"}
     was_training = model.training
     try:
@@ -41,15 +47,16 @@ def generate(model, batch):
         model.train(was_training)
 
 
-def tiny_model(model_type):
+def tiny_model(model_type, dtype=torch.float32):
     model_class = getattr(transformers, CLASS_NAMES[model_type])
+    return model_class._from_config(tiny_config(model_class.config_class, model_type), dtype=dtype)
+
+
+def check_size(model_type):
     with torch.device("meta"):
-        size = model_class(tiny_config(model_class, model_type)).num_parameters()
+        size = tiny_model(model_type).num_parameters()
     if size > MAX_PARAMETERS:
         raise ValueError(f"{size} parameters are left after shrinking")
-    model = model_class(tiny_config(model_class, model_type))
-    vary_constants(model)
-    return model
 
 
 @torch.no_grad()
@@ -58,17 +65,19 @@ def vary_constants(model):
     for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.min() == parameter.max():
             parameter += torch.empty_like(parameter).uniform_(-0.2, 0.2)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Embedding) and module.padding_idx is not None:
+            module.weight[module.padding_idx].normal_(std=0.1)  # zeros give some norms a NaN gradient
 
 
 @torch.no_grad()
 def working_batch(model):
-    for pair in image_pairs(model):
+    errors = []
+    for batch in candidates(model):
         try:
-            batch = image_batch(model, pair)
             model(**batch)
+        except Exception as error:
+            errors.append(error)
+        else:
             return batch
-        except Exception:
-            continue
-    batch = text(model, (0, 0))
-    model(**batch)
-    return batch
+    raise ValueError(f"no batch runs: {errors}")
