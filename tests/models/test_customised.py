@@ -11,7 +11,7 @@ from torch import nn
 from transformers import modeling_flash_attention_utils as flash
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from torch_mmops.transformers import patch
+from torch_mmops.transformers import patch, report
 
 import batches
 import tiny_models
@@ -141,11 +141,12 @@ def test_subclasses():
 
     stock.__class__, stock.model.__class__ = Top, Inner
     patched = copy.deepcopy(stock)
-    with pytest.raises(ValueError, match="cannot take skip_logits: Top overrides forward"):
-        patch(patched, skip=["merge"], skip_logits=True)
-    with pytest.warns(UserWarning, match="Inner overrides get_vision_position_ids"):
-        patch(patched, skip=["merge"])
-    assert_same(stock, patched, batches.build(NAME, ROWS["no-padding"], "cpu"))
+    patch(patched, skip_logits=True)
+    found, batch = report(patched), batches.build(NAME, ROWS["no-padding"], "cpu")
+    assert found.left["positions"] == {"model": "its results are not those of multimodal RoPE"}
+    assert found.patched["skip_logits"] == [""] and "model" in found.patched["merge"]
+    torch.testing.assert_close(patched(**batch).loss, stock(**batch).loss)
+    assert_same(stock.eval(), patched.eval(), batch)
 
 
 def test_frequencies_that_follow_the_length_refuse_skip_padding():

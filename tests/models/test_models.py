@@ -10,13 +10,12 @@ import pytest
 import torch
 
 import torch_mmops
-from torch_mmops.transformers import patch, unpatch
+from torch_mmops.transformers import patch, report, unpatch
 
 import tiny_models
 from helpers import OpNames, no_sync, run_python
 from tiny_models import (
     ERNIE,
-    GRIDDED,
     IMAGE,
     NAMES,
     assert_same_step,
@@ -28,7 +27,12 @@ from tiny_models import (
 )
 
 each_model = pytest.mark.parametrize("name", NAMES)
-LENIENT = "idefics3", "smolvlm"  # they allow features to be left over
+IDEFICS = "idefics3", "smolvlm"
+
+
+def is_lenient(stock):
+    """Whether it allows features to be left over."""
+    return hasattr(stock.model, "inputs_merger")
 
 
 def miscounted(batch, surplus):
@@ -56,8 +60,8 @@ def test_our_ops_run_until_unpatch(name, device):
     stock, patched = stock_and_patched(name, device)
     ops, _ = ops_and_results(patched)
     assert "aten::masked_scatter" not in ops
-    assert ("mmops::combine" if name in LENIENT else "mmops::masked_scatter_rows") in ops
-    assert ("mmops::permute" in ops) == (name in (*LENIENT, "internvl"))
+    assert ("mmops::combine" if is_lenient(stock) else "mmops::masked_scatter_rows") in ops
+    assert ("mmops::permute" in ops) == (name in (*IDEFICS, "internvl"))
     assert ("mmops::dispatch" in ops) >= name.endswith("moe")
 
     unpatch(patched)
@@ -95,7 +99,7 @@ def test_a_count_mismatch_fails_its_own_request_only(name, surplus, device):
     stock, patched = stock_and_patched(name, device)
     batch = tiny_models.batch(name, device, video=False)
     bad = miscounted(batch, surplus)
-    if name == "idefics3" and not surplus:
+    if name == "idefics3" and is_lenient(stock) and not surplus:
         assert torch.equal(generate(patched, bad), generate(stock, bad))
         return
     with pytest.raises(IndexError, match="mmops::"):
@@ -119,32 +123,31 @@ def test_forward_polls_for_its_fault(cuda):
     assert model(**batch).loss.isfinite()
 
 
-@pytest.mark.parametrize("name", LENIENT)
+@pytest.mark.parametrize("name", IDEFICS)
 def test_features_may_be_left_over(name, device):
     stock, patched = stock_and_patched(name, device)
+    if not is_lenient(stock):
+        pytest.skip("this transformers counts them")
     pixels = tiny_models.batch(name, device)["pixel_values"]
     assert_same_step(stock, patched, tiny_models.batch(name, device, images=False) | {"pixel_values": pixels})
 
 
-@each_model
-def test_what_is_replaced_makes_no_sync(name, cuda):
+@pytest.mark.parametrize("name", ["qwen3_vl", "llava", "idefics3", "smolvlm", "internvl"])
+def test_the_merge_makes_no_sync(name, cuda):
+    """The tower and the language model's masks have syncs of their own, so they are taken out."""
     model = stock_and_patched(name, cuda, torch.bfloat16)[1].model
-    ids = tiny_models.batch(name, cuda)["input_ids"]
-    data = lambda *shape: torch.randn(shape, device=cuda, dtype=torch.bfloat16, requires_grad=True)  # noqa: E731
-    embeds, features = data(*ids.shape, 64), data(2, int((ids == IMAGE).sum()) // 2, 64)
-    with no_sync():
-        if name in LENIENT:
-            out = model.inputs_merger(ids, embeds, model.connector(data(2, 16, 16)))
-        else:
-            mask = model.get_placeholder_mask(ids, embeds, features)
-            out = embeds.masked_scatter(mask[0] if name in GRIDDED else mask, features)
-        if name.startswith("qwen3"):
-            out = model.language_model._deepstack_process(out, ids == IMAGE, features.flatten(0, 1))
-            out = model.language_model.layers[0].mlp(out)
-        if name == "internvl":
-            out = out + model.pixel_shuffle(data(2, 4, 4, 16)).sum()
-        out.sum().backward()
-    assert embeds.grad.any()
+    batch = tiny_models.batch(name, cuda, torch.bfloat16, video=False)
+    images = {key: value for key, value in batch.items() if key in ("pixel_values", "image_grid_thw")}
+    features = model.get_image_features(**images, return_dict=True)
+    model.get_image_features = lambda *args, **kwargs: features
+    rows, length = batch["input_ids"].shape
+    positions = torch.arange(length, device=cuda).expand(rows, -1)
+    mask = torch.ones(rows, 1, length, length, dtype=torch.bool, device=cuda).tril()
+    with no_sync(), OpNames() as seen:
+        out = model(batch["input_ids"], attention_mask=mask, position_ids=positions, **images)
+        out.last_hidden_state.sum().backward()
+    assert {"mmops::masked_scatter_rows", "mmops::combine"} & seen.names
+    assert model.get_input_embeddings().weight.grad.any()
 
 
 def test_compiles_into_one_graph(device):
@@ -181,31 +184,36 @@ def test_patch_is_local_copyable_and_reversible(name):
 
 
 @pytest.mark.parametrize(
-    ("method", "stand_in", "reason"),
+    ("override", "reason"),
     [
-        ("_deepstack_process", None, "it has no method _deepstack_process"),
-        ("_deepstack_process", lambda self, x: x, r"_deepstack_process takes \(x\) rather than"),
-        ("forward", lambda self, x: x, "its forward does not use _deepstack_process"),
+        (lambda self, x: x, "its _deepstack_process has other parameters than ours"),
+        (
+            lambda self, hidden_states, visual_pos_masks, visual_embeds: hidden_states,
+            "are not those of a merge",
+        ),
     ],
 )
-def test_a_missing_patch_point_changes_nothing(method, stand_in, reason, monkeypatch):
+def test_a_patch_point_that_differs_is_left_and_the_rest_applies(override, reason):
     model = tiny_models.model("qwen3_vl", "cpu")
-    before, cls = state_of(model), type(model.model.language_model)
-    monkeypatch.setattr(cls, method, stand_in) if stand_in else monkeypatch.delattr(cls, method)
-    with pytest.raises(RuntimeError, match=rf"cannot patch Qwen3VLTextModel of transformers 5\S+: {reason}"):
-        patch(model)
-    assert state_of(model) == before
+    decoder = model.model.language_model
+    decoder.__class__ = type("Custom", (type(decoder),), {"_deepstack_process": override})
+    patch(model)
+    assert report(model).patched["merge"] == ["model"]
+    assert reason in report(model).left["merge"]["model.language_model"]
 
 
 def test_an_override_is_not_lost():
-    model = tiny_models.model("internvl", "cpu").model
-    model.__class__ = type("Custom", (type(model),), {"pixel_shuffle": lambda self, x: x})
-    with pytest.raises(RuntimeError, match="Custom overrides pixel_shuffle"):
-        patch(model)
+    stock = tiny_models.model("internvl", "cpu")
+    shuffle = type(stock.model).pixel_shuffle
+    override = lambda self, vision_features, scale_factor=0.5: -shuffle(self, vision_features, scale_factor)  # noqa: E731
+    stock.model.__class__ = type("Custom", (type(stock.model),), {"pixel_shuffle": override})
+    patch(patched := copy.deepcopy(stock))
+    assert report(patched).left["vision"] == {"model": "its results are not those of a pixel shuffle"}
+    assert_same_step(stock, patched, tiny_models.batch("internvl", "cpu"))
 
 
 def test_nothing_to_patch():
-    with pytest.raises(ValueError, match=r"nothing to patch in Linear; supported modules: .*LlavaModel"):
+    with pytest.raises(ValueError, match="nothing to patch in Linear; the kinds are merge, "):
         patch(torch.nn.Linear(1, 1))
 
 

@@ -269,7 +269,8 @@ def test_an_option_that_cannot_be_honoured_changes_nothing():
     for model, option, reason in (
         (sliding, "skip_padding", "sliding-window attention"),
         (custom, "skip_logits", "a loss function of its own"),
-        (tiny_models.model("gemma3", "cpu"), "skip_padding", "no module for which that is known to be right"),
+        (tiny_models.model("gemma3", "cpu"), "skip_padding", "bidirectional spans of images"),
+        (custom.model.visual, "skip_logits", "no module for which that is known to be right"),
     ):
         before = state_of(model)
         with pytest.raises(ValueError, match=f"cannot take {option}: .*{reason}"):

@@ -2,24 +2,28 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import torch_mmops as mm
-from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers import source
+from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import is_in_force, own_class
 
+REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _flash_forward = torch.ops.aten._flash_attention_forward.default
 
 
 class Sequences(NamedTuple):
-    """Where sequences start among a batch's tokens, in flat order. A language model gets it as its mask."""
+    """Where sequences start among a batch's tokens, in flat order. Attention gets it as its mask."""
 
     offsets: Tensor
     """int32, `[sequences + 1]`."""
@@ -27,6 +31,12 @@ class Sequences(NamedTuple):
     """At least the longest one's length."""
     slots: Tensor | None = None
     """If padding was dropped: `[B, S]`, the token at each place of the padded batch, or -1."""
+    is_causal: bool = True
+
+    @classmethod
+    def of_lengths(cls, lengths: list[int], device: torch.device, **fields: Any) -> "Sequences":
+        offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+        return cls(offsets.to(device, non_blocking=True), max(lengths), **fields)
 
 
 def is_sdpa(config: Any) -> bool:
@@ -46,25 +56,35 @@ def _has_flash(device: torch.device) -> bool:
     return is_on and torch.cuda.get_device_properties(device).major >= 8
 
 
-def _fits_flash(q: Tensor) -> bool:
+def _fits_flash(q: Tensor, v: Tensor) -> bool:
     is_supported = q.is_cuda and q.element_size() == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 192
-    return is_supported and q.shape[0] > 0 and _has_flash(q.device)
+    return is_supported and q.shape[-1] == v.shape[-1] and q.shape[0] > 0 and _has_flash(q.device)
 
 
-def attend(
-    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, is_causal: bool, scale: float | None
+def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: dict[str, Any]) -> Tensor:
+    """As transformers' attention functions do, it takes `[B, heads, S, D]`. It returns `[B, S, heads, D]`."""
+    for name in "sliding_window", "softcap", "s_aux", "position_bias":
+        if options.get(name) is not None:
+            raise Unfit(f"its attention has a {name}")
+    rows = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v))
+    out = _attend(*rows, sequences, options.get("scaling"), options.get("dropout", 0.0))
+    return out.unflatten(0, (q.shape[0], q.shape[2]))
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None, dropout: float
 ) -> Tensor:
     """All are `[tokens, heads, D]`, and `k` and `v` may have fewer heads."""
     if q.dtype != v.dtype:  # under autocast, which would cast them for `scaled_dot_product_attention`
         q, k = q.to(v.dtype), k.to(v.dtype)
-    offsets, longest = sequences.offsets, sequences.longest
-    if _fits_flash(q):
+    offsets, longest, _, is_causal = sequences
+    if _fits_flash(q, v):
         return _flash_forward(
-            q, k, v, offsets, offsets, longest, longest, 0.0, is_causal, False, scale=scale
+            q, k, v, offsets, offsets, longest, longest, dropout, is_causal, False, scale=scale
         )[0]
 
     attention: Callable[..., Tensor] = partial(
-        F.scaled_dot_product_attention, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        F.scaled_dot_product_attention, dropout_p=dropout, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
     )
     heads = [tensor.transpose(0, 1)[None] for tensor in (q, k, v)]
     if torch.compiler.is_compiling():  # the offsets cannot be read, so they become a mask
@@ -76,28 +96,37 @@ def attend(
     return torch.cat([attention(*part, is_causal=is_causal)[0].transpose(0, 1) for part in parts])
 
 
-def _attend_causally(
+def _attend_by_mask(
     stock: Method, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """As transformers' attention functions do, it takes `[B, heads, S, D]` and returns `[B, S, heads, D]`."""
     if isinstance(attention_mask, Sequences):
-        q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v))
-        return attend(q, k, v, attention_mask, True, options["scaling"]), None
+        return attend(q, k, v, attention_mask, options), None
     # In decoding, each step has a new shape, for which the default kernel would be planned anew.
-    is_decoding = attention_mask is None and q.shape[2] == 1 and not options["dropout"]
-    if is_decoding and is_sdpa(module.config) and q.dtype == v.dtype and _fits_flash(q):
+    is_decoding = attention_mask is None and q.shape[2] == 1 and not options.get("dropout")
+    if is_decoding and stock is sdpa_attention_forward and q.dtype == v.dtype and _fits_flash(q, v):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         return _flash_forward(
-            q, k, v, None, None, 1, k.shape[1], 0.0, False, False, scale=options["scaling"]
+            q, k, v, None, None, 1, k.shape[1], 0.0, False, False, scale=options.get("scaling")
         )[0], None
     return stock(module, q, k, v, attention_mask, **options)
 
 
-class _Functions:
-    """Stands in for transformers' registry of attention functions."""
+class Registry:
+    """Stands in for transformers' registry of attention functions: `wrapper` gets each before its arguments."""
 
-    def get_interface(self, name: str, default: Method) -> Callable[..., Any]:
-        return partial(_attend_causally, ALL_ATTENTION_FUNCTIONS.get_interface(name, default))
+    def __init__(self, wrapper: Method, stock: Any) -> None:
+        self.wrapper, self.stock = wrapper, stock
+
+    def get_interface(self, name: str, default: Method) -> Method:
+        return partial(self.wrapper, self.stock.get_interface(name, default))
+
+    def __getitem__(self, name: str) -> Method:
+        return partial(self.wrapper, self.stock[name])
+
+
+def cache_name(kwargs: dict[str, Any]) -> str:
+    """Releases of transformers differ, and some take both."""
+    return "cache" if kwargs.get("past_key_values") is None else "past_key_values"
 
 
 class _PaddedCache:
@@ -115,16 +144,46 @@ class _PaddedCache:
 
 
 def _forward(stock: Method, attention: Any, /, *args: Any, **kwargs: Any) -> Any:
-    mask, cache = kwargs.get("attention_mask"), kwargs.get("past_key_values")
-    if isinstance(mask, Sequences) and mask.slots is not None and cache is not None:
-        kwargs["past_key_values"] = _PaddedCache(cache, mask.slots)
+    mask = kwargs.get("attention_mask")
+    if (
+        isinstance(mask, Sequences)
+        and mask.slots is not None
+        and kwargs.get(name := cache_name(kwargs)) is not None
+    ):
+        kwargs[name] = _PaddedCache(kwargs[name], mask.slots)
     return stock(attention, *args, **kwargs)
 
 
-SEQUENCES = Patch(
-    "attention over sequences",
-    ("positions", "skip_padding"),
-    wraps={"forward": _forward},
-    calls={"ALL_ATTENTION_FUNCTIONS": _Functions()},
-    forward_uses=("get_interface", "attention_mask", "past_key_values", "update"),
-)
+@recipe
+def over_sequences(*kinds: str) -> Patch:
+    """For attention that may get `Sequences` as its mask."""
+    return Patch(kinds, {"forward": _forward}, calls={REGISTRY: partial(Registry, _attend_by_mask)})
+
+
+def is_attention(module: nn.Module) -> bool:
+    return REGISTRY in source.reach(own_class(module)).names
+
+
+def drops_out(attention: Any) -> bool:
+    rate = getattr(attention, "attention_dropout", None) or getattr(attention, "dropout", None)
+    return attention.training and isinstance(rate, float) and rate > 0
+
+
+def take_sequences(layers: Any, name: str, is_causal: bool) -> bool:
+    """Whether the attention of each layer, which has that name there, can get `Sequences` now."""
+    modules = (layer._modules.get(name) for layer in layers)
+    return all(
+        is_in_force(m, over_sequences) and getattr(m, "is_causal", True) == is_causal and not drops_out(m)
+        for m in modules
+    )
+
+
+def stack_of(model: nn.Module) -> tuple[str, str]:
+    """The names of its list of layers, and of the attention in each."""
+    paths = [name.split(".") for name, module in model.named_modules() if is_attention(module)]
+    stacks = {(".".join(path[:-2]), path[-1]) for path in paths}
+    if len(stacks) != 1 or not isinstance(layers := model.get_submodule(min(stacks)[0]), nn.ModuleList):
+        raise Unfit("its layers do not each have one attention from transformers' registry")
+    if len(layers) != len(paths):
+        raise Unfit("some of its layers have no attention")
+    return min(stacks)

@@ -7,16 +7,19 @@ of the other side for padding.
 Banks, routers and experts are all called as modules. Offloading, sharding and adapters hang on those calls.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers import experts
-from torch_mmops.transformers.patches import Method, Patch
-from torch_mmops.transformers.patching import by_name, is_in_force
+from torch_mmops.transformers import experts, probe, source, twins
+from torch_mmops.transformers.padding import needs_static_shapes
+from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import by_name, is_in_force, own_class
 
+_BANKS = "text_moe", "vision_moe"
 _TYPES = "moe_mm_token_type_ids"
 _SIDES = "_mmops_sides"
 
@@ -28,10 +31,6 @@ class Sides(NamedTuple):
     sizes: list[int]
 
 
-def _needs_static_shapes(types: Tensor) -> bool:
-    return torch.compiler.is_compiling() or (types.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 def _read_sides(types: Tensor) -> Sides:
     plan = mm.route_plan(types.flatten().bool(), 2)
     _, text, total = plan.offsets.tolist()
@@ -39,7 +38,7 @@ def _read_sides(types: Tensor) -> Sides:
 
 
 def _with_sides(types: Tensor | None) -> Tensor | None:
-    if types is None or _needs_static_shapes(types):
+    if types is None or needs_static_shapes():
         return types
     types = types != 0
     setattr(types, _SIDES, _read_sides(types))
@@ -67,7 +66,7 @@ def _run_bank(bank: Any, x: Tensor, **options: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run_skipping(bank: Any, x: Tensor, skipped: Tensor) -> tuple[Tensor, Tensor]:
-    if is_in_force(bank, BANK) and experts.takes_padding(bank.experts):
+    if is_in_force(bank, skipping) and experts.takes_padding(bank.experts):
         return _run_bank(bank, x, skipped=skipped)
     out, logits = _run_bank(bank, x)
     return mm.masked_zero_rows(out, skipped.flatten()), logits
@@ -88,12 +87,12 @@ def _run_split(block: Any, x: Tensor, sides: Sides) -> tuple[Tensor, Tensor]:
 
 
 def _block_forward(
-    block: Any, hidden_states: Tensor, moe_mm_token_type_ids: Tensor | None = None
+    stock: Method, block: Any, /, hidden_states: Tensor, moe_mm_token_type_ids: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     x, types = hidden_states.flatten(0, 1), moe_mm_token_type_ids
     # The sizes are read before any work is queued, so that the wait is short and the rest overlaps.
     sides = None
-    if types is not None and not _needs_static_shapes(types):
+    if types is not None and not needs_static_shapes():
         sides = getattr(types, _SIDES, None) or _read_sides(types)
         if sides.sizes[1] == 0:  # as in stock, their shape then does not matter: `generate` relies on that
             types = None
@@ -111,12 +110,45 @@ def _block_forward(
     return out if shared is None else out + shared, logits
 
 
-BANK = Patch("ERNIE bank", ("experts",), wraps={"forward": _bank_forward}, forward_uses=("gate", "experts"))
-BLOCK = Patch("ERNIE block", ("experts",), {"forward": _block_forward}, must_fit=True)
-TEXT_MODEL = Patch(
-    "ERNIE text model",
-    ("experts",),
-    wraps={"forward": _text_forward},
-    is_transparent=True,
-    forward_uses=(_TYPES,),
-)
+@recipe
+def skipping() -> Patch:
+    return Patch(("experts",), {"forward": _bank_forward}, knows=("forward",))
+
+
+@recipe
+def by_side() -> Patch:
+    return Patch(("experts",), {"forward": _block_forward}, knows=("forward",))
+
+
+@recipe
+def sides_read_once() -> Patch:
+    return Patch(("experts",), {"forward": _text_forward})
+
+
+@probe.proof()
+def _prove(block: Any) -> Patch:
+    banks = [twins.unwrapped(getattr(block, name)).experts for name in _BANKS]
+    by_token = [twins.unwrapped(part) for part in (block.shared_experts, *banks) if part is not None]
+    twin = twins.twin(block, lambda part: twins.Bend() if part in by_token else None)
+    x, types = twins.draw(2, 3, twin.text_moe.hidden_dim), torch.tensor([[0, 1, 2], [1, 0, 0]])
+    for name in _BANKS:
+        bank = getattr(twin, name)
+        expected = probe.observe(bank, x[0])
+        with probe.patched([(bank, skipping())]):
+            if not probe.agree(
+                probe.observe(partial(bank, skipped=x.new_zeros(3, 1).bool()), x[0]), expected
+            ):
+                raise Unfit(f"its {name} is not a router and its experts")
+    trials = [partial(probe.observe, twin, x, given) for given in (types, 0 * types, None)]
+    return probe.choose("a bank of experts for each modality", twin, [by_side()], trials)
+
+
+def recognise(module: nn.Module) -> Found:
+    if all(name in module._modules for name in _BANKS):
+        yield module, _prove(module)
+        yield from ((twins.unwrapped(getattr(module, name)), skipping()) for name in _BANKS)
+
+
+def recognise_text_model(module: nn.Module) -> Found:
+    if "layers" in module._modules and _TYPES in source.method_parameters(own_class(module)):
+        yield module, sides_read_once()

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,9 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate, _grouped_mm
 
 import torch_mmops as mm
-from torch_mmops.transformers.layers import activation_of
-from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers import probe, twins
+from torch_mmops.transformers.mlp import activation_of
+from torch_mmops.transformers.patches import Foreign, Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import is_in_force
 
 NAME = "mmops"
@@ -21,7 +23,7 @@ _REPLACED = "_mmops_replaced_implementation"
 _OVERRULED = False  # None is an implementation: the default one
 
 
-def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+def multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     """Each group of `rows` by its own matrix. Rows past the last group come out as garbage."""
     is_aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
     if is_aligned and weights.dtype != torch.float64:
@@ -31,7 +33,7 @@ def _multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, owners: Tensor) -> Tensor:
     weights = getattr(experts, name)
-    out = _multiply(rows, weights if experts.is_transposed else weights.mT, ends)
+    out = multiply(rows, weights if experts.is_transposed else weights.mT, ends)
     if not experts.has_bias:
         return out
     # Not in place: selective checkpointing may have saved the product.
@@ -86,7 +88,7 @@ def _forward_fp8(experts: Any, *args: Any, **kwargs: Any) -> Tensor:
     return ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](experts, *args, **kwargs)
 
 
-def _is_quantized(experts: nn.Module) -> bool:
+def is_quantized(experts: nn.Module) -> bool:
     """By its dtypes, or because a library has put a tensor subclass of its own in place of a weight."""
     return any(
         weight.element_size() < 2
@@ -96,24 +98,20 @@ def _is_quantized(experts: nn.Module) -> bool:
     )
 
 
-def reason_to_leave(module: nn.Module, is_known: bool) -> str | None:
-    """Why `module` is left as it is, if it is a bank of experts."""
-    if getattr(module._parameters.get("down_proj"), "ndim", 0) != 3:
-        return None
-    if _is_quantized(module):
-        return "its weights are quantized"
-    return None if is_known else f"it is a {type(module).__name__} of {type(module).__module__}"
+def check_unquantized(experts: nn.Module) -> None:
+    if is_quantized(experts):
+        raise Foreign("its weights are quantized")
 
 
 def _stands_in(experts: Any) -> bool:
     is_unchanged = vars(experts).get(_REPLACED, _OVERRULED) == experts.config._experts_implementation
-    return is_unchanged and not _is_quantized(experts)
+    return is_unchanged and not is_quantized(experts)
 
 
 def takes_padding(module: nn.Module) -> bool:
     """Whether `module`, a bank of experts or an adapter round one, surely runs our code."""
     return any(
-        is_in_force(m, EXPERTS) and "forward" not in vars(m) and _stands_in(m) for m in module.modules()
+        is_in_force(m, standing_in) and "forward" not in vars(m) and _stands_in(m) for m in module.modules()
     )
 
 
@@ -121,7 +119,7 @@ def _choose(stock: Method, experts: nn.Module, /, *args: Any, **kwargs: Any) -> 
     return (_forward if _stands_in(experts) else stock)(experts, *args, **kwargs)
 
 
-def _standing_in(model: Any) -> dict[str, list[nn.Module]]:
+def _banks_by_config(model: Any) -> dict[str, list[nn.Module]]:
     """The experts on which ours stands in, by the key of their config in `get_experts_implementation`."""
     configs = {"": model.config} | {key: getattr(model.config, key) for key in model.config.sub_configs}
     banks = [m for m in model.modules() if _REPLACED in vars(m) and _stands_in(m)]
@@ -130,13 +128,13 @@ def _standing_in(model: Any) -> dict[str, list[nn.Module]]:
 
 
 def _get_implementation(stock: Method, model: nn.Module) -> dict[str, str | None]:
-    return stock(model) | dict.fromkeys(_standing_in(model), NAME)
+    return stock(model) | dict.fromkeys(_banks_by_config(model), NAME)
 
 
 def _set_implementation(
     stock: Method, model: nn.Module, experts_implementation: str | dict[str, str]
 ) -> None:
-    standing, asked = _standing_in(model), experts_implementation
+    standing, asked = _banks_by_config(model), experts_implementation
     if isinstance(asked, dict):  # `generate` passes back what it got, which is no new choice
         asked = {key: name for key, name in asked.items() if not (name == NAME and key in standing)}
     stock(model, asked)
@@ -148,18 +146,51 @@ def _set_implementation(
 ALL_EXPERTS_FUNCTIONS.register(NAME, _forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register(NAME, _forward_fp8)
 
-EXPERTS = Patch(
-    "experts",
-    ("experts",),
-    wraps={"forward": _choose},
-    attributes={_REPLACED: lambda experts: experts.config._experts_implementation},
-)
-CHOICE = Patch(
-    "choice of experts",
-    ("experts",),
-    wraps={
+
+@recipe
+def standing_in() -> Patch:
+    attributes = {_REPLACED: lambda experts: experts.config._experts_implementation}
+    return Patch(("experts",), {"forward": _choose}, attributes=attributes, knows=("forward",))
+
+
+@recipe
+def choice() -> Patch:
+    wraps: dict[str, Method] = {
         "get_experts_implementation": _get_implementation,
         "set_experts_implementation": _set_implementation,
-    },
-    is_transparent=True,
-)
+    }
+    return Patch(("experts",), wraps)
+
+
+def small_sizes(bank: nn.Module, is_transposed: bool) -> dict[int, int]:
+    """For a twin. Sizes that are equal in the bank are equal there too."""
+    count, *sides = twins.shape_of(twins.tensors(bank)["down_proj"])
+    width, hidden = sides if is_transposed else sides[::-1]
+    return {count: 4, hidden: 16} | {width: 8, 2 * width: 16}
+
+
+@probe.proof()
+def _prove(bank: Any) -> Patch:
+    """The oracle is the class's own code, with inputs that reach a clamp."""
+    twin = twins.twin(bank, sizes=small_sizes(bank, bank.is_transposed))
+    twin.num_experts, hidden = twin.down_proj.shape[0], twin.down_proj.shape[2 if bank.is_transposed else 1]
+    keys, weights, x = (
+        twins.draw(5, twin.num_experts).topk(2).indices,
+        twins.draw(5, 2),
+        twins.draw(5, hidden),
+    )
+    trials = [
+        partial(probe.observe, twin, scale * x, keys, weights, weights=[*twin.parameters()])
+        for scale in (1, 1024)
+    ]
+    return probe.choose("transformers' own experts", twin, [standing_in()], trials, probe.LOOSE)
+
+
+def recognise(module: nn.Module) -> Found:
+    if "down_proj" not in twins.tensors(module) and not type(module).__name__.endswith("Experts"):
+        return
+    check_unquantized(module)
+    if "has_gate" in vars(module):
+        yield module, _prove(module)
+    else:
+        raise Unfit("it does not use transformers' registry of experts")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.patches import Method, Patch, recipe
 
 
 def explained(fault: IndexError) -> IndexError:
@@ -39,10 +39,11 @@ def _forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         if fault := _settle(model):
             raise fault from error
         raise
-    device = _device_of(next(model.get_input_embeddings().parameters(), output[0])) or output[0].device
-    if device.type == "cuda":
+    # The ids are where the features are merged, unless the model is offloaded.
+    places = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1], output[0]
+    if devices := [place.device for place in places if getattr(place, "is_cuda", False)]:
         try:
-            torch.ops.mmops._raise_fault(device.index)
+            torch.ops.mmops._raise_fault(devices[0].index)
         except IndexError as fault:
             _settle(model)  # kernels that are still queued may meet the same mismatch
             raise explained(fault) from None
@@ -57,7 +58,11 @@ def _generate(stock: Method, model: nn.Module, /, *args: Any, **kwargs: Any) -> 
             raise fault
 
 
-POLL = Patch("poll for faults", ("merge", "positions"), wraps={"forward": _forward}, is_transparent=True)
-GENERATE = Patch(
-    "wait for faults", ("merge", "positions"), wraps={"generate": _generate}, is_transparent=True
-)
+@recipe
+def poll() -> Patch:
+    return Patch(("merge", "positions"), {"forward": _forward})
+
+
+@recipe
+def wait() -> Patch:
+    return Patch(("merge", "positions"), {"generate": _generate})

@@ -1,73 +1,121 @@
 """Deciding which patches each module gets, before any is changed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-import transformers
 from torch import nn
+from transformers import PreTrainedModel
 
-from torch_mmops.transformers import experts, models, vision, wrappers
-from torch_mmops.transformers.patches import Patch
-from torch_mmops.transformers.patching import own_class, patches_of
+from torch_mmops.transformers import (
+    decoders,
+    dense_experts,
+    ernie,
+    experts,
+    faults,
+    loss,
+    merge,
+    mlp,
+    norms,
+    patching,
+    pixel_shuffle,
+    positions,
+    registry,
+    rotary,
+    sizes,
+    source,
+    towers,
+    vision,
+    wrappers,
+)
+from torch_mmops.transformers.patches import KINDS, Foreign, Found, Patch, Unfit
+
+# With the kind under which each is reported. Of the patches that wrap one method, the later is the outer.
+_RECOGNISERS: list[tuple[str | None, Callable[[nn.Module], Found]]] = [
+    ("merge", merge.recognise),
+    ("experts", experts.recognise),
+    ("experts", dense_experts.recognise),
+    ("experts", ernie.recognise),
+    (None, ernie.recognise_text_model),
+    ("norm", norms.recognise),
+    ("rotary", rotary.recognise),
+    ("mlp", mlp.recognise),
+    ("vision", vision.recognise_attention),
+    ("vision", vision.recognise_embedding),
+    ("vision", pixel_shuffle.recognise),
+    ("positions", towers.recognise),
+    ("positions", positions.recognise),
+    ("skip_padding", decoders.recognise),
+    (None, sizes.recognise),
+    ("skip_logits", loss.recognise),
+]
 
 
-class Match(NamedTuple):
-    name: str
+class Finding(NamedTuple):
     module: nn.Module
-    reasons: dict[Patch, str | None]
-    """Each patch that is meant for the module's class, with the reason to leave it out, if there is one."""
-
-    @property
-    def is_foreign_experts(self) -> bool:
-        """Whether it is a bank of experts that we found only to warn of it."""
-        return bool(self.reasons.get(experts.EXPERTS))
+    kind: str | None
+    """None for a patch that only supports others."""
+    outcome: Patch | Unfit
 
 
-def _known_class(own: type[nn.Module]) -> type[nn.Module] | None:
-    for cls in own.__mro__:
-        if cls.__name__ in models.PATCHES and cls.__module__.rpartition(".")[0] in models.PACKAGES:
-            return cls
-    return None
-
-
-def _fit(
-    change: Patch, stock: type[nn.Module], module: nn.Module, kinds: set[str]
-) -> tuple[Patch, str | None]:
-    own = own_class(module)
-    while change.otherwise and change.mismatch(stock, own):
-        change = change.otherwise
-    if reason := change.mismatch(stock, own):
-        if change.must_fit and kinds & {*change.kinds}:
-            raise RuntimeError(
-                f"cannot patch {stock.__name__} of transformers {transformers.__version__}: {reason}. "
-                "Nothing was changed."
-            )
-        return change, reason
-    if reason := change.foreign_code(stock):
-        return change, reason
-    if change not in patches_of(module):
-        for method in *change.replaces, *change.wraps, *change.methods:
-            if (other := wrappers.replacement(module, method)) is not None:
-                return (
-                    change,
-                    f"its {method} has been replaced, by {getattr(other, '__module__', None) or other}",
+def _checked(module: nn.Module, outcome: Patch | Unfit) -> Patch | Unfit:
+    """A patch must not pass by what another tool has assigned to the instance, its class or its file."""
+    if isinstance(outcome, Unfit):
+        return outcome
+    own = patching.own_class(module)
+    known = [link for method in outcome.knows for link in source.reach(own, method).links]
+    copied = [
+        (own, name, getattr(own, name)) for name in (*outcome.edits, *["forward"] * bool(outcome.calls))
+    ]
+    try:
+        source.check_authors(own, known + copied)
+        for name in {*outcome.wraps, *(name for holder, name, _ in known + copied if holder is own)}:
+            if name in vars(module) and (other := wrappers.replacement(module, name)) is not None:
+                raise Foreign(
+                    f"its {name} has been replaced, by {getattr(other, '__module__', None) or other}"
                 )
-    return change, change.refusal(module)
+        if copied:
+            patching.subclass(own, (outcome,))
+    except Unfit as unfit:
+        return unfit.with_traceback(None)
+    return outcome
 
 
-def match(root: nn.Module, kinds: set[str]) -> Iterator[Match]:
-    in_towers: set[nn.Module] = set()
-    for name, module in root.named_modules():
-        own = own_class(module)
-        if stock := _known_class(own):
-            patches = dict(_fit(change, stock, module, kinds) for change in models.PATCHES[stock.__name__])
-        elif module in in_towers:
-            patches = dict(_fit(change, own, module, kinds) for change in models.IN_TOWERS.get(own, ()))
-        else:
-            patches = {}
-        if vision.TOWERS & {*patches}:
-            in_towers.update(module.modules())
-        if reason := experts.reason_to_leave(module, experts.EXPERTS in patches):
-            patches = {experts.EXPERTS: reason}
-        if patches:
-            yield Match(name, module, patches)
+def _recognised(module: nn.Module) -> Iterator[Finding]:
+    own = patching.own_class(module)
+    users = {kind: partial(registry.recognise, kind) for kind in KINDS if (own, kind) in registry.ENTRIES}
+    if own.__module__.startswith("torch.") and not users:
+        return
+    for kind, recognise in [*users.items(), *(entry for entry in _RECOGNISERS if entry[0] not in users)]:
+        try:
+            found = list(recognise(module))
+        except Unfit as unfit:
+            found = [(module, unfit.with_traceback(None))]
+        yield from (Finding(part, kind, _checked(part, outcome)) for part, outcome in found)
+
+
+def _supports(module: nn.Module, findings: list[Finding]) -> Iterator[Patch]:
+    """For a model, given what is found in it."""
+    fitting = [finding for finding in findings if isinstance(finding.outcome, Patch)]
+    faulting = [finding.module for finding in fitting if finding.kind in ("merge", "positions")]
+    if module in faulting and "input_ids" in source.method_parameters(patching.own_class(module)):
+        yield faults.poll()
+    if faulting and hasattr(patching.own_class(module), "generate"):
+        yield faults.wait()
+    if any(finding.outcome is experts.standing_in() for finding in fitting):
+        yield experts.choice()
+
+
+def match(root: nn.Module) -> list[Finding]:
+    findings = [finding for module in root.modules() for finding in _recognised(module)]
+    # A part that its parent's patch serves is not left, whatever its own recogniser said.
+    served = {
+        (finding.module, finding.kind) for finding in findings if finding.outcome is dense_experts.packed()
+    }
+    findings = [f for f in findings if isinstance(f.outcome, Patch) or (f.module, f.kind) not in served]
+    for model in root.modules():
+        if isinstance(model, PreTrainedModel):
+            parts = set(model.modules())
+            inside = [finding for finding in findings if finding.module in parts]
+            findings += [Finding(model, None, _checked(model, patch)) for patch in _supports(model, inside)]
+    return findings

@@ -1,82 +1,25 @@
-"""Putting image and video features into the text embeddings, with no host sync.
+"""Putting image, video and audio features into the text embeddings, with no host sync.
 
-Most models ask `get_placeholder_mask` for a mask, which counts it on the host, and then call `masked_scatter`
-in the middle of `forward`. So the mask is the patch point: ours is not counted, and takes over that one call.
+A model counts its placeholder tokens on the host, and then calls `masked_scatter` in the middle of `forward`.
+So we run a copy of its code, in which that call is ours and the count is left to our op.
 """
 
-from collections.abc import Callable
-from functools import partial
+import ast
+import inspect
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers import faults
-from torch_mmops.transformers.patches import Patch
+from torch_mmops.transformers import faults, probe, source, twins
+from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import own_class
+from torch_mmops.transformers.wrappers import is_distributed
 
-
-def _scatter_rows(embeds: Tensor, mask: Tensor, features: Tensor) -> Tensor:
-    try:
-        return mm.masked_scatter_rows(embeds, mask[..., 0], features.reshape(-1, embeds.shape[-1]))
-    except IndexError as fault:
-        raise faults.explained(fault) from None
-
-
-class RowMask(Tensor):
-    """A `[B, S, 1]` mask by which `masked_scatter` moves whole rows. To all else it is a plain tensor."""
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is Tensor.masked_scatter and not kwargs:
-                return _scatter_rows(*args)
-            return func(*args, **(kwargs or {}))
-
-
-class ExportedRowMask:
-    """Export's fake tensors cannot change class. This wraps one, for the two uses that `forward` has."""
-
-    def __init__(self, mask: Tensor) -> None:
-        self.mask = mask
-
-    def __getitem__(self, index: Any) -> Tensor:
-        return self.mask[index]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _scatter_rows(*args) if func is Tensor.masked_scatter else NotImplemented
-
-
-def _find_token(model: Any, token: int, ids: Tensor | None, embeds: Tensor) -> Tensor:
-    """`[B, S]`. Without ids, the token is known by its embedding."""
-    if ids is not None:
-        return (ids == token).to(embeds.device)
-    return (embeds == model.get_input_embeddings()(embeds.new_full((1,), token, dtype=torch.long))).all(-1)
-
-
-def _row_mask(model: Any, token: int, ids: Tensor | None, embeds: Tensor) -> Any:
-    mask = _find_token(model, token, ids, embeds).unsqueeze(-1)
-    return ExportedRowMask(mask) if torch.compiler.is_exporting() else mask.as_subclass(RowMask)
-
-
-def _image_mask(
-    model: Any, input_ids: Tensor | None, inputs_embeds: Tensor, image_features: Tensor
-) -> Tensor:
-    return _row_mask(model, model.config.image_token_id, input_ids, inputs_embeds)
-
-
-def _image_and_video_masks(
-    model: Any,
-    input_ids: Tensor | None,
-    inputs_embeds: Tensor,
-    image_features: Tensor | None = None,
-    video_features: Tensor | None = None,
-) -> tuple[Tensor, ...]:
-    tokens = model.config.image_token_id, model.config.video_token_id
-    return tuple(_row_mask(model, token, input_ids, inputs_embeds) for token in tokens)
+_SCATTER, _MERGER, _DEEPSTACK = "masked_scatter", "inputs_merger", "_deepstack_process"
 
 
 def _fill_from_front(embeds: Tensor, mask: Tensor, features: Tensor, strays: Tensor | None = None) -> Tensor:
@@ -93,41 +36,165 @@ def _fill_from_front(embeds: Tensor, mask: Tensor, features: Tensor, strays: Ten
     return torch.where(mask.unsqueeze(-1), rows.view_as(embeds), embeds)
 
 
-def _merge_idefics3(
-    model: Any, input_ids: Tensor | None, inputs_embeds: Tensor, image_hidden_states: Tensor
-) -> Tensor:
-    mask = _find_token(model, model.config.image_token_id, input_ids, inputs_embeds)
-    return _fill_from_front(inputs_embeds, mask, image_hidden_states)
+def _scatter(embeds: Tensor, mask: Tensor, features: Tensor, is_counted: bool) -> Tensor:
+    """`embeds.masked_scatter(mask, features)`. If `is_counted`, no feature may be left over."""
+    width = embeds.shape[-1]
+    is_by_row = mask.dim() == embeds.dim() > 1 and (mask.shape[-1] == 1 or mask.stride(-1) == 0)
+    if (
+        not is_by_row
+        or features.numel() % width
+        or mask.shape[:-1] != embeds.shape[:-1]
+        or is_distributed(embeds)
+    ):
+        if is_counted and mask.expand_as(embeds).sum() != features.numel():
+            raise faults.explained(IndexError(f"they have {features.numel()} elements"))
+        return embeds.masked_scatter(mask, features)
+    mask, features = mask[..., 0], features.reshape(-1, width)
+    if not is_counted:
+        return _fill_from_front(embeds, mask, features)
+    try:
+        return mm.masked_scatter_rows(embeds, mask, features)
+    except IndexError as fault:
+        raise faults.explained(fault) from None
 
 
-def _merge_smolvlm(
-    model: Any, input_ids: Tensor | None, inputs_embeds: Tensor, image_hidden_states: Tensor
+def _scatters(tree: ast.AST) -> list[Any]:
+    calls = (node for node in ast.walk(tree) if isinstance(node, ast.Call) and len(node.args) == 2)
+    return [call for call in calls if getattr(call.func, "attr", None) == _SCATTER]
+
+
+def _counted_by(statement: ast.AST) -> str | None:
+    """The features, if the statement only checks that they have as many elements as their placeholders."""
+    match statement:
+        case ast.Expr(ast.Call(ast.Name("torch_compilable_check"), [test, *_])) | ast.If(
+            test, [ast.Raise()], []
+        ):
+            for node in ast.walk(test):
+                match node:
+                    case ast.Compare(
+                        _, [ast.Eq() | ast.NotEq()], [ast.Call(ast.Attribute(ast.Name(name), "numel"))]
+                    ):
+                        return name
+    return None
+
+
+def _variable(features: ast.expr) -> str | None:
+    """`x`, of `x` and of `x.to(...)`."""
+    match features:
+        case ast.Call(ast.Attribute(inner, "to")):
+            return _variable(inner)
+    return getattr(features, "id", None)
+
+
+def _counts(tree: ast.AST, counters: tuple[str, ...]) -> Iterator[tuple[str | None, str | None]]:
+    """The variables that a method counts, and by which other method if not by itself."""
+    for node in ast.walk(tree):
+        if name := _counted_by(node):
+            yield name, None
+        match node:
+            case ast.Call(ast.Attribute(ast.Name("self"), method), args, keywords) if method in counters:
+                yield from (
+                    (_variable(arg), method) for arg in (*args, *(keyword.value for keyword in keywords))
+                )
+
+
+def _edit(counters: tuple[str, ...], method: ast.FunctionDef) -> dict[str, Any]:
+    scatters = _scatters(method)
+    merged = {_variable(call.args[1]) for call in scatters}
+    counted = {name for name, _ in _counts(method, counters)} - {None}
+    for call in scatters:
+        call.args = [call.func.value, *call.args, ast.Constant(_variable(call.args[1]) in counted)]
+        call.func = ast.Name("_mmops_scatter", ast.Load())
+
+    class WithoutCounts(ast.NodeTransformer):
+        def visit(self, node: ast.AST) -> ast.AST:
+            name = _counted_by(node)
+            is_dropped = name is not None and (name in merged or method.name in counters)
+            return ast.copy_location(ast.Pass(), node) if is_dropped else self.generic_visit(node)
+
+    WithoutCounts().visit(method)
+    return {"_mmops_scatter": _scatter}
+
+
+@recipe
+def scattered(mergers: tuple[str, ...], counters: tuple[str, ...]) -> Patch:
+    """`mergers` are the methods that call `masked_scatter`, and `counters` those that count for them."""
+    return Patch(("merge",), edits=dict.fromkeys([*mergers, *counters], partial(_edit, counters)))
+
+
+@cache
+def _methods(own: type) -> list[str]:
+    """Those that the class, or a base of the same kind, defines."""
+    bases = [base for base in own.__mro__ if not source.is_library(base)]
+    return sorted({name for base in bases for name, value in vars(base).items() if inspect.isfunction(value)})
+
+
+def _scattered(own: Any, mergers: list[str]) -> Patch:
+    trees = {name: source.tree(getattr(own, name)) for name in mergers}
+    maskers = [name for name in _methods(own) if name.endswith("placeholder_mask")]
+    checking = tuple(
+        name for name in maskers if any(map(_counted_by, ast.walk(source.tree(getattr(own, name)))))
+    )
+    counters = {
+        counter
+        for tree in trees.values()
+        for name, counter in _counts(tree, checking)
+        if counter and name in {_variable(call.args[1]) for call in _scatters(tree)}
+    }
+    if not any(map(_scatters, trees.values())):
+        raise Unfit(f"it does not call {_SCATTER} with a mask and features")
+    return scattered(tuple(mergers), tuple(sorted(counters)))
+
+
+def _merge_whole_images(
+    stock: Method, model: Any, /, input_ids: Tensor | None, inputs_embeds: Tensor, image_hidden_states: Tensor
 ) -> Tensor:
-    mask = _find_token(model, model.config.image_token_id, input_ids, inputs_embeds)
+    if input_ids is None:
+        return stock(model, input_ids, inputs_embeds, image_hidden_states)
+    mask = (input_ids == model.config.image_token_id).to(inputs_embeds.device)
     has_partial_image = mask.sum(1, keepdim=True) % image_hidden_states.shape[1] != 0
     return _fill_from_front(inputs_embeds, mask, image_hidden_states, strays=has_partial_image)
 
 
 def _add_deepstack(
-    _: nn.Module, hidden_states: Tensor, visual_pos_masks: Tensor, visual_embeds: Tensor
+    stock: Method, _: nn.Module, /, hidden_states: Tensor, visual_pos_masks: Tensor, visual_embeds: Tensor
 ) -> Tensor:
     mask, features = visual_pos_masks.to(hidden_states.device), visual_embeds.to(hidden_states)
     return mm.masked_scatter_rows(hidden_states, mask, features, accumulate=True)
 
 
-_BY_MASK, _BY_MERGER = ("get_placeholder_mask", "masked_scatter"), ("inputs_merger",)
-_Patch = partial(Patch, must_fit=True)
-IMAGES = _Patch("merge images", ("merge",), {"get_placeholder_mask": _image_mask}, forward_uses=_BY_MASK)
-IMAGES_AND_VIDEOS = _Patch(
-    "merge images and videos",
-    ("merge",),
-    {"get_placeholder_mask": _image_and_video_masks},
-    forward_uses=_BY_MASK,
-)
-IDEFICS3 = _Patch("merge Idefics3", ("merge",), {"inputs_merger": _merge_idefics3}, forward_uses=_BY_MERGER)
-SMOLVLM = _Patch(
-    "merge SmolVLM", ("merge",), {"inputs_merger": _merge_smolvlm}, forward_uses=_BY_MERGER, otherwise=IMAGES
-)
-DEEPSTACK = _Patch(
-    "deepstack", ("merge",), {"_deepstack_process": _add_deepstack}, forward_uses=("_deepstack_process",)
-)
+_REPLACEMENTS: dict[str, Method] = {_MERGER: _merge_whole_images, _DEEPSTACK: _add_deepstack}
+
+
+@recipe
+def replaced(method: str) -> Patch:
+    return Patch(("merge",), {method: _REPLACEMENTS[method]}, knows=(method,))
+
+
+def _prove(model: Any, method: str) -> Patch:
+    if (
+        source.method_parameters(own_class(model), method)
+        != list(source.parameters(_REPLACEMENTS[method]))[2:]
+    ):
+        raise Unfit(f"its {method} has other parameters than ours")
+    twin, embeds = twins.twin(model, lambda part: twins.Bend()), twins.draw(2, 5, 8)
+    mask = torch.tensor([[1, 1, 0, 1, 1], [0, 0, 1, 1, 0]]).bool()
+    if method == _DEEPSTACK:
+        inputs = embeds, mask, twins.draw(6, 8)
+    else:  # with an image left over
+        inputs = torch.where(mask, twin.config.image_token_id, -1), embeds, twins.draw(4, 2, 8)
+    trial = partial(probe.observe, lambda *inputs: getattr(twin, method)(*inputs), *inputs)
+    return probe.choose("a merge of rows", twin, [replaced(method)], [trial])
+
+
+def recognise(module: nn.Module) -> Found:
+    own = own_class(module)
+    mergers = [name for name in _methods(own) if _SCATTER in source.names_in(getattr(own, name, None))]
+    if mergers:
+        source.check_authors(own, [(own, name, getattr(own, name)) for name in mergers])
+        yield module, _scattered(own, mergers)
+    elif hasattr(own, "get_placeholder_mask") and "get_placeholder_mask" in source.reach(own).names:
+        raise Unfit(f"its own forward does not call {_SCATTER}")
+    for method in _REPLACEMENTS:
+        if method not in mergers and method in source.reach(own).names and hasattr(own, method):
+            yield module, probe.proof(method, is_deep=False)(_prove)(module, method)

@@ -11,21 +11,29 @@ The news travels in `attention_mask`:
 4. Each attention module finds `Sequences`, and calls `attention.attend`.
 """
 
-from itertools import accumulate
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
 
 import torch_mmops as mm
-from torch_mmops.transformers import attention, wrappers
+from torch_mmops.transformers import attention, source, twins
 from torch_mmops.transformers.attention import Sequences
-from torch_mmops.transformers.patches import Method, Patch
-from torch_mmops.transformers.patching import by_name, is_in_force
+from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import by_name
 
+KINDS = "positions", "skip_padding"
+BY_TOKEN = "input_ids", "inputs_embeds", "visual_pos_masks", "moe_mm_token_type_ids"
 _LENGTHS = "_mmops_lengths"
-_BY_TOKEN = "input_ids", "inputs_embeds", "visual_pos_masks", "moe_mm_token_type_ids"
+_OVERLAYS = "or_mask_function", "and_mask_function", "block_sequence_ids"
+
+
+class Form(NamedTuple):
+    layers: str
+    attention: str
+    """Its name in each layer."""
+    settings: twins.Settings
 
 
 class Lengths(NamedTuple):
@@ -55,74 +63,65 @@ def with_lengths(mask: Tensor, counts: Tensor) -> Tensor:
     return mask
 
 
-def is_prefill(kwargs: dict[str, Any]) -> bool:
-    """Whether a call runs eagerly, on nothing or on an empty cache that will grow."""
-    if torch.compiler.is_compiling() or (
+def needs_static_shapes() -> bool:
+    return torch.compiler.is_compiling() or (
         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    ):
-        return False
-    cache = kwargs.get("past_key_values")
-    return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
-
-
-def _sequences(lengths: list[int], device: torch.device, slots: Tensor | None = None) -> Sequences:
-    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-    return Sequences(offsets.to(device, non_blocking=True), max(lengths), slots)
-
-
-def _refusal(model: Any) -> str | None:
-    if getattr(model, "has_sliding_layers", False):
-        return "it has layers of sliding-window attention"
-    if model.config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
-        return "its rotary frequencies depend on the padded length"
-    return None if getattr(model.config, "is_causal", True) else "its attention is not causal"
-
-
-def _takes_sequences(model: Any, kwargs: dict[str, Any]) -> bool:
-    def is_ours(module: Any) -> bool:
-        if not is_in_force(module, attention.SEQUENCES):
-            return False
-        is_replaced = "forward" in vars(module) and wrappers.replacement(module, "forward") is not None
-        return module.is_causal and not is_replaced and not (module.training and module.attention_dropout)
-
-    return (
-        is_prefill(kwargs)
-        and not kwargs.get("output_attentions", model.config.output_attentions)
-        and kwargs.get("is_causal") is not False
-        and attention.is_ordinary(model.config)
-        and not _refusal(model)
-        and all(is_ours(getattr(layer, "self_attn", layer)) for layer in model.layers)
     )
 
 
-def _create_causal_mask(attention_mask: Any, **arguments: Any) -> Any:
+def is_prefill(kwargs: dict[str, Any]) -> bool:
+    """Whether a call runs eagerly, on nothing or on an empty cache that will grow."""
+    if needs_static_shapes():
+        return False
+    cache = kwargs.get(attention.cache_name(kwargs))
+    return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
+
+
+def _takes_sequences(form: Form, model: Any, kwargs: dict[str, Any]) -> bool:
+    return (
+        is_prefill(kwargs)
+        and not kwargs.get("output_attentions", model.config.output_attentions)
+        and kwargs.get("is_causal", getattr(model.config, "is_causal", True)) is not False
+        and attention.is_ordinary(model.config)
+        and twins.still_has(model, form.settings)
+        and attention.take_sequences(model.get_submodule(form.layers), form.attention, is_causal=True)
+    )
+
+
+def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs: Any) -> Any:
+    arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+    attention_mask = arguments.pop("attention_mask")
+    is_ours = attention_mask is _MaybePacked or isinstance(attention_mask, Sequences)
+    if is_ours and any(arguments.get(name) is not None for name in _OVERLAYS):
+        raise Unfit("its mask is not only causal")
     if isinstance(attention_mask, Sequences):
         return attention_mask
     if attention_mask is _MaybePacked:
-        attention_mask, positions, embeds = None, arguments["position_ids"], arguments["inputs_embeds"]
+        attention_mask, positions, embeds = None, arguments.get("position_ids"), arguments["inputs_embeds"]
         # Only then does stock look for packed samples.
-        if positions is not None and arguments["past_key_values"] is None:
+        if positions is not None and arguments.get(attention.cache_name(arguments)) is None:
             rows = positions.cpu().expand(embeds.shape[0], -1)
             starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
-            return _sequences(starts.diff(append=starts.new_tensor([rows.numel()])).tolist(), embeds.device)
-    return masking_utils.create_causal_mask(attention_mask=attention_mask, **arguments)
+            lengths = starts.diff(append=starts.new_tensor([rows.numel()])).tolist()
+            return Sequences.of_lengths(lengths, embeds.device)
+    return stock(attention_mask=attention_mask, **arguments)
 
 
-def _packed_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _packed_forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stock keeps packed samples apart by a mask of all the tokens squared."""
     has_no_mask = len(args) == 0 and kwargs.get("attention_mask") is None
-    if has_no_mask and attention.is_sdpa(model.config) and _takes_sequences(model, kwargs):
+    if has_no_mask and attention.is_sdpa(model.config) and _takes_sequences(form, model, kwargs):
         kwargs["attention_mask"] = _MaybePacked
     return stock(model, *args, **kwargs)
 
 
-def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _unpadded_forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = by_name(model, args, kwargs)
     given = kwargs.get("attention_mask")
-    by_token = {name: kwargs[name] for name in _BY_TOKEN if kwargs.get(name) is not None}
+    by_token = {name: kwargs[name] for name in BY_TOKEN if kwargs.get(name) is not None}
     if not isinstance(given, Tensor) or {tensor.shape[:2] for tensor in by_token.values()} != {given.shape}:
         return stock(model, **kwargs)
-    if not _takes_sequences(model, kwargs):
+    if not _takes_sequences(form, model, kwargs):
         return stock(model, **kwargs)
     mask = given.to(next(iter(by_token.values())).device, torch.bool)
     lengths, hidden_features = getattr(given, _LENGTHS, None) or Lengths.read(
@@ -134,22 +133,22 @@ def _unpadded_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -
     if size == mask.numel():
         # FlashAttention takes a mask of ones for none, and then looks for packed samples.
         if attention.is_sdpa(model.config):
-            kwargs["attention_mask"] = _sequences(lengths, mask.device)
+            kwargs["attention_mask"] = Sequences.of_lengths(lengths, mask.device)
         return stock(model, **kwargs)
 
-    unpadded: dict[str, Any] = {
+    rows: dict[str, Any] = {
         name: mm.unpad(tensor.to(mask.device), mask, size)[0][None] for name, tensor in by_token.items()
     }
     slots = mm.repad(torch.arange(1, size + 1, dtype=torch.int32, device=mask.device), mask) - 1
-    unpadded["attention_mask"] = _sequences(lengths, mask.device, slots)
-    unpadded["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
-    outputs = stock(model, **kwargs | unpadded | {"return_dict": True})
+    rows["attention_mask"] = Sequences.of_lengths(lengths, mask.device, slots=slots)
+    rows["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
+    outputs = stock(model, **kwargs | rows | {"return_dict": True})
 
-    def repad(rows: Tensor | None) -> Any:
-        return None if rows is None else mm.repad(rows.flatten(0, -2), mask.to(rows.device))
+    def repad(out: Tensor | None) -> Any:
+        return None if out is None else mm.repad(out.flatten(0, -2), mask.to(out.device))
 
     outputs.last_hidden_state = repad(outputs.last_hidden_state)
-    if outputs.hidden_states is not None:
+    if getattr(outputs, "hidden_states", None) is not None:
         outputs.hidden_states = tuple(map(repad, outputs.hidden_states))
     if getattr(outputs, "router_logits", None) is not None:
         outputs.router_logits = tuple(logits.flatten(0, 1) for logits in map(repad, outputs.router_logits))
@@ -165,16 +164,14 @@ def _unpad_positions(positions: Tensor | None, mask: Tensor, size: int) -> Tenso
     return mm.unpad(by_token, mask, size)[0].movedim(0, -1).unsqueeze(-2)
 
 
-PACKED = Patch(
-    "packed sequences",
-    ("positions", "skip_padding"),
-    wraps={"forward": _packed_forward},
-    calls={"create_causal_mask": _create_causal_mask},
-)
-UNPADDED = Patch(
-    "without padding",
-    ("skip_padding",),
-    wraps={"forward": _unpadded_forward},
-    forward_uses=("create_causal_mask",),
-    refusal=_refusal,
-)
+@recipe
+def packed(form: Form) -> Patch:
+    calls = {
+        "create_causal_mask": lambda stock: partial(_create_causal_mask, [*source.parameters(stock)], stock)
+    }
+    return Patch(KINDS, {"forward": partial(_packed_forward, form)}, calls=calls)
+
+
+@recipe
+def unpadded(form: Form) -> Patch:
+    return Patch(("skip_padding",), {"forward": partial(_unpadded_forward, form)})

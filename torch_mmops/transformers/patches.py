@@ -1,95 +1,62 @@
-"""What a patch is, and whether it fits a class."""
+"""What a patch is, and how to say that one does not fit."""
 
-import inspect
-import sys
+import ast
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ParamSpec
 
 from torch import nn
 
+KINDS = "merge", "experts", "norm", "rotary", "mlp", "vision", "positions"
+OPTIONS = "skip_padding", "skip_logits"
+
 Method = Callable[..., Any]
-BY_NAME: dict[str, "Patch"] = {}
+Parameters = ParamSpec("Parameters")
+
+
+class Unfit(Exception):
+    """Why a module is left as it is."""
+
+
+class Foreign(Unfit):
+    """Another tool has made the module its own. `patch` warns of this."""
 
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """How to change an instance of one of transformers' classes."""
+    """How to change an instance of a class. A function under `@recipe` makes it."""
 
-    name: str
-    """Pickles hold this, so it must keep its meaning."""
     kinds: tuple[str, ...]
     """It is applied if `patch` is asked for any of these kinds or options."""
-    replaces: Mapping[str, Method] = field(default_factory=dict)
-    """Methods, by name. Each has the parameters of the one that it stands in for."""
     wraps: Mapping[str, Method] = field(default_factory=dict)
-    """Likewise, or `*args` and `**kwargs`. Before the module they take the method as it was, unbound."""
-    calls: Mapping[str, Any] = field(default_factory=dict)
-    """What the class's own `forward` is to find under the names of some of its module's globals."""
+    """Methods, by name. Before the module, each takes the method as it was, unbound."""
+    calls: Mapping[str, Method] = field(default_factory=dict)
+    """For some globals of the class's own `forward`: what it is to find instead, as a function of each."""
+    edits: Mapping[str, Callable[[ast.FunctionDef], dict[str, Any]]] = field(default_factory=dict)
+    """For some methods: a function that changes the syntax tree, and returns the globals that it then needs."""
     attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """What to note on the module, each as a function of it."""
-    is_transparent: bool = False
-    """Whether it only wraps, and would be right round any other code too."""
-    absorbs: tuple[str, ...] = ()
-    """Other methods whose work it does, and which are no longer called."""
-    forward_uses: tuple[str, ...] = ()
-    """Names that the class's own `forward` must use, or the patch would be passed by."""
-    otherwise: "Patch | None" = None
-    """For releases of transformers in which this one does not fit."""
-    must_fit: bool = False
-    """Whether a class that it does not fit is an error, rather than left as it is."""
-    refusal: Callable[[Any], str | None] = lambda module: None
-    """Why it would be wrong for a module."""
+    knows: tuple[str, ...] = ()
+    """The methods for whose present code it was proved. It is off once that, or code that it calls, changes."""
+    made_by: tuple[Any, ...] = ()
+    """Its recipe, and the arguments."""
 
-    def __post_init__(self) -> None:
-        BY_NAME[self.name] = self
-
-    @property
-    def methods(self) -> list[str]:
-        """Those of which it must know the code."""
-        names = *self.replaces, *self.wraps, *["forward"] * bool(self.calls), *self.absorbs
-        return [] if self.is_transparent else list(names)
-
-    def mismatch(self, stock: type[nn.Module], actual: type[nn.Module]) -> str | None:
-        """Why this does not fit `actual`, which is `stock` or a subclass of it."""
-        for method in *self.replaces, *self.wraps, *self.absorbs:
-            if not hasattr(stock, method):
-                return f"it has no method {method}"
-        for method in self.methods:
-            if getattr(actual, method) is not getattr(stock, method):
-                return f"{actual.__name__} overrides {method}"
-        for method, function in {**self.wraps, **self.replaces}.items():
-            expected = parameters(function, 1 if method in self.replaces else 2)
-            found = parameters(getattr(actual, method), 1)
-            if expected is not None and found != expected:
-                return f"{method} takes ({', '.join(found or ['*args'])}) rather than ({', '.join(expected)})"
-        code = inspect.unwrap(stock.forward).__code__
-        unused = [
-            name for name in (*self.forward_uses, *self.calls) if name not in code.co_names + code.co_varnames
-        ]
-        return f"its forward does not use {unused[0]}" if unused else None
-
-    def foreign_code(self, stock: type[nn.Module]) -> str | None:
-        """Says what another tool has assigned to the class, or to its module, that this would pass by."""
-        found = {name: getattr(stock, name) for name in self.methods}
-        found |= {name: getattr(sys.modules[stock.__module__], name, None) for name in self.calls}
-        for name, function in found.items():
-            for module in _authors(function):
-                if module.partition(".")[0] not in ("torch", "transformers"):
-                    return f"its {name} has been replaced, by {module}"
-        return None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.made_by
 
 
-def _authors(function: Any) -> Iterator[str]:
-    """The modules that define `function` and what it wraps. `functools.wraps` makes `__module__` lie."""
-    while function is not None:
-        yield getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
-        function = getattr(function, "__wrapped__", None)
+# What a recogniser says of a module: a patch for it or for a part of it, or a reason. It may also raise one.
+Found = Iterator[tuple[nn.Module, Patch | Unfit]]
 
 
-def parameters(method: Method, skipped: int) -> list[str] | None:
-    """Less the first few, and those that take a keyword only, which are ours. None if it has `*args`."""
-    found = list(inspect.signature(method).parameters.values())
-    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in found):
-        return None
-    return [parameter.name for parameter in found[skipped:] if parameter.kind is not parameter.KEYWORD_ONLY]
+def recipe(make: Callable[Parameters, Patch]) -> Callable[Parameters, Patch]:
+    """Equal arguments give the same patch. Pickles name the function and hold the arguments."""
+
+    @functools.wraps(make)
+    def noted(*args: Any, **kwargs: Any) -> Patch:
+        return dataclasses.replace(make(*args, **kwargs), made_by=(cached, args))
+
+    cached: Any = functools.cache(noted)
+    return cached

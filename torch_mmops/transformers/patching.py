@@ -6,29 +6,25 @@ copy of the module is called, and the module holds no reference to itself.
 """
 
 import functools
-import inspect
-import sys
-import types
+import warnings
+from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
+import transformers
 from torch import nn
 
-from torch_mmops.transformers import wrappers
-from torch_mmops.transformers.patches import BY_NAME, Method, Patch, parameters
+from torch_mmops.transformers import source, wrappers
+from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers.source import Link, hold
 
-# Each is a class or a Python module, an attribute of it, and its value.
-Assumptions = tuple[tuple[Any, str, Any], ...]
-_SUBCLASSES: dict[Any, type[nn.Module]] = {}
+_SUBCLASSES: dict[Any, Any] = {}
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of `forward`, all as keywords."""
     if len(args) == 0:
         return kwargs
-    cls: Any = type(module)
-    while (names := parameters(cls.forward, 1)) is None:  # a subclass that passes its arguments on
-        cls = cls.__bases__[-1]
-    return dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(type(module)._mmops_parameters, args, strict=False)) | kwargs  # type: ignore[arg-type]
 
 
 def patches_of(module: nn.Module) -> tuple[Patch, ...]:
@@ -37,18 +33,14 @@ def patches_of(module: nn.Module) -> tuple[Patch, ...]:
 
 def is_current(module: nn.Module) -> bool:
     """False once another tool has changed the code that its patches stand in for, which then runs."""
-    return _hold(getattr(type(module), "_mmops_assumptions", ()))
+    return hold(getattr(type(module), "_mmops_assumptions", ()))
 
 
-def is_in_force(module: nn.Module, patch: Patch) -> bool:
-    return patch in patches_of(module) and is_current(module)
-
-
-def _hold(assumptions: Assumptions) -> bool:
-    for holder, name, value in assumptions:  # noqa: SIM110  (a generator would cost each call more)
-        if getattr(holder, name) is not value:
-            return False
-    return True
+def is_in_force(module: Any, recipe: Method) -> bool:
+    """Whether a call of `module` runs a patch of that recipe."""
+    if not (recipe in getattr(type(module), "_mmops_recipes", ()) and is_current(module)):
+        return False
+    return "forward" not in vars(module) or wrappers.replacement(module, "forward") is None
 
 
 def own_class(module: nn.Module) -> Any:
@@ -69,10 +61,10 @@ def set_patches(module: nn.Module, patches: tuple[Patch, ...]) -> None:
     before, own, old_patches = type(module), own_class(module), patches_of(module)
     for patch in set(old_patches) - set(patches):
         for name in patch.attributes:
-            del vars(module)[name]
+            vars(module).pop(name, None)
     for patch in set(patches) - set(old_patches):
         vars(module).update({name: make(module) for name, make in patch.attributes.items()})
-    module.__class__ = _rebased(before, getattr(before, "_mmops_subclass", own), _subclass(own, patches))
+    module.__class__ = _rebased(before, getattr(before, "_mmops_subclass", own), subclass(own, patches))
     wrappers.rebind(module, before)
 
 
@@ -88,35 +80,41 @@ def _rebased(cls: type, old: type, new: type) -> Any:
     return type(cls.__name__, tuple(_rebased(base, old, new) for base in cls.__bases__), dict(vars(cls)))
 
 
-def _assumptions(own: Any, patches: tuple[Patch, ...]) -> Assumptions:
-    places = [(own, name) for patch in patches for name in patch.methods]
-    if any(patch.calls for patch in patches):  # its `forward` will have a copy of the globals
-        forward = inspect.unwrap(own.forward)
-        scope = sys.modules[forward.__module__]
-        places += [(scope, name) for name in forward.__code__.co_names if hasattr(scope, name)]
-    return tuple((holder, name, getattr(holder, name)) for holder, name in dict.fromkeys(places))
-
-
-def _subclass(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
+def subclass(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
     """Instances share it. With a class for each, torch.compile would compile each layer again."""
     if not patches:
         return own
-    assumptions = _assumptions(own, patches)
-    key = own, patches, *(id(value) for *_, value in assumptions)
-    if key not in _SUBCLASSES:
-        _SUBCLASSES[key] = _derive(own, patches, assumptions)
-    return _SUBCLASSES[key]
+    if (own, patches) not in _SUBCLASSES or not hold(_SUBCLASSES[own, patches]._mmops_assumptions):
+        _SUBCLASSES[own, patches] = _derive(own, patches)
+    return _SUBCLASSES[own, patches]
 
 
-def _derive(own: Any, patches: tuple[Patch, ...], assumptions: Assumptions) -> type[nn.Module]:
+def _methods(own: Any, patches: tuple[Patch, ...]) -> tuple[dict[str, Method], tuple[Link, ...]]:
+    """Also returns what they assume. Of the patches that wrap one method, the later is the outer."""
+    calls = {name: make for patch in patches for name, make in patch.calls.items()}
+    edits = {name: edit for patch in patches for name, edit in patch.edits.items()}
+    links = [link for patch in patches for name in patch.knows for link in source.reach(own, name).links]
+    methods: dict[str, Method] = {}
+    for name in dict.fromkeys([*edits, *["forward"] * bool(calls)]):
+        links.append((own, name, getattr(own, name)))
+        methods[name] = source.rebuilt(getattr(own, name), calls, edits.get(name), links)
+    for patch in patches:
+        for name, function in patch.wraps.items():
+            methods[name] = functools.partial(function, methods.get(name) or _looked_up(own, name))
+    return methods, tuple({(holder, name): (holder, name, value) for holder, name, value in links}.values())
+
+
+def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
+    methods, assumptions = _methods(own, patches)
+
     @functools.wraps(own.__init__)
     def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
         self.__class__ = own  # `type(module)(config)` makes a stock module
         own.__init__(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
-        reduced = own.__reduce_ex__(self, 2)
-        return (_new, (own, [patch.name for patch in patches]), *reduced[2:])
+        kept = patches if hold(assumptions) else ()
+        return (_new, (own, kept, transformers.__version__), *own.__reduce_ex__(self, 2)[2:])
 
     # Wrap policies, `_no_split_modules`, `save_pretrained` and output capturing go by the class's names.
     namespace: dict[str, Any] = {
@@ -126,36 +124,15 @@ def _derive(own: Any, patches: tuple[Patch, ...], assumptions: Assumptions) -> t
         "__init__": construct,
         "__reduce_ex__": reduce,
         "_mmops_patches": patches,
+        "_mmops_recipes": tuple(patch.made_by[0] for patch in patches),
         "_mmops_own_class": own,
+        "_mmops_parameters": source.method_parameters(own),
         "_mmops_assumptions": assumptions,
     }
-    methods: dict[str, Method] = {}
-    if calls := {name: value for patch in patches for name, value in patch.calls.items()}:
-        methods["forward"] = _with_globals(own.forward, calls)
-    for patch in patches:
-        methods |= patch.replaces
-        for name, function in patch.wraps.items():
-            methods[name] = functools.partial(function, methods.get(name) or _looked_up(own, name))
     namespace |= {name: _guarded(function, own, name, assumptions) for name, function in methods.items()}
     cls: Any = type(own.__name__, (own,), namespace)
     cls._mmops_subclass = cls
     return cls
-
-
-def _with_globals(function: Any, names: dict[str, Any]) -> Method:
-    """A copy of `function`, and of the decorators round it, in which some globals are others.
-
-    It runs the installed release's own code, and other instances of the class are not affected.
-    """
-    scope, closure = function.__globals__, function.__closure__
-    if (inner := getattr(function, "__wrapped__", None)) is not None:
-        copy = types.CellType(_with_globals(inner, names))
-        closure = tuple(copy if cell.cell_contents is inner else cell for cell in closure or ())
-    else:  # with a `__name__`, torch.compile would look the globals up in that module
-        scope = {name: value for name, value in scope.items() if name != "__name__"} | names
-    clone = types.FunctionType(function.__code__, scope, function.__name__, function.__defaults__, closure)
-    clone.__kwdefaults__ = function.__kwdefaults__
-    return functools.update_wrapper(clone, function)
 
 
 def _looked_up(cls: type, name: str) -> Method:
@@ -163,16 +140,19 @@ def _looked_up(cls: type, name: str) -> Method:
     return lambda *args, **kwargs: getattr(cls, name)(*args, **kwargs)
 
 
-def _guarded(function: Method, own: type, name: str, assumptions: Assumptions) -> Method:
+def _guarded(function: Method, own: type, name: str, assumptions: Iterable[Link]) -> Method:
     """`function` while the assumptions hold. It has stock's signature, which `generate` inspects."""
 
     @functools.wraps(getattr(own, name))
     def method(*args: Any, **kwargs: Any) -> Any:
-        return (function if _hold(assumptions) else getattr(own, name))(*args, **kwargs)
+        return (function if hold(assumptions) else getattr(own, name))(*args, **kwargs)
 
     return method
 
 
-def _new(own: Any, names: list[str]) -> nn.Module:
+def _new(own: Any, patches: tuple[Patch, ...], release: str) -> nn.Module:
     """Pickles name this: a subclass of ours cannot be found by the name that it shares."""
-    return object.__new__(_subclass(own, tuple(BY_NAME[name] for name in names)))
+    if release != transformers.__version__:
+        warnings.warn(f"a model was patched under transformers {release}: patch it again", stacklevel=1)
+        patches = ()
+    return object.__new__(subclass(own, patches))

@@ -6,7 +6,11 @@ from functools import partial
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.patches import Patch
+from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers.patches import Found, Method, Patch, recipe
+from torch_mmops.transformers.patching import own_class
+
+_METHOD = "pixel_shuffle"
 
 
 def _fold(grid: Tensor, side: int) -> Tensor:
@@ -18,15 +22,36 @@ def _fold(grid: Tensor, side: int) -> Tensor:
     return mm.permute(squares, [0, 1, 3, 2, 4, 5]).flatten(3)
 
 
-def _shuffle_sequence(_: nn.Module, x: Tensor, scale_factor: int = 2) -> Tensor:
+def _shuffle_sequence(stock: Method, _: nn.Module, /, x: Tensor, scale_factor: int = 2) -> Tensor:
     side = int(math.sqrt(x.shape[1]))
     return _fold(x.unflatten(1, (side, side)), scale_factor).flatten(1, 2)
 
 
-def _shuffle_grid(_: nn.Module, vision_features: Tensor, scale_factor: float = 0.5) -> Tensor:
+def _shuffle_grid(
+    stock: Method, _: nn.Module, /, vision_features: Tensor, scale_factor: float = 0.5
+) -> Tensor:
     return _fold(vision_features, round(1 / scale_factor))
 
 
-_Patch = partial(Patch, must_fit=True)
-SEQUENCE = _Patch("shuffle a sequence", ("vision",), {"pixel_shuffle": _shuffle_sequence})
-GRID = _Patch("shuffle a grid", ("vision",), {"pixel_shuffle": _shuffle_grid})
+@recipe
+def shuffle(is_grid: bool) -> Patch:
+    return Patch(("vision",), {_METHOD: _shuffle_grid if is_grid else _shuffle_sequence}, knows=(_METHOD,))
+
+
+@probe.proof(_METHOD, is_deep=False)
+def _prove(module: nn.Module, is_grid: bool) -> Patch:
+    twin = twins.twin(module, lambda part: twins.Bend())
+    x, factors = (twins.draw(2, 8, 8, 4), (0.5, 0.25)) if is_grid else (twins.draw(2, 64, 4), (2, 4))
+
+    def trial(*factor: float) -> list[Tensor]:
+        return probe.observe(lambda x: getattr(twin, _METHOD)(x, *factor), x)
+
+    trials = [trial, *(partial(trial, factor) for factor in factors)]
+    return probe.choose("a pixel shuffle", twin, [shuffle(is_grid)], trials)
+
+
+def recognise(module: nn.Module) -> Found:
+    if hasattr(own := own_class(module), _METHOD):
+        parameters = source.method_parameters(own, _METHOD)
+        if parameters in (["x", "scale_factor"], ["vision_features", "scale_factor"]):
+            yield module, _prove(module, parameters[0] != "x")

@@ -1,87 +1,149 @@
 """Multimodal RoPE's position ids, with no loop over the images and no sync."""
 
-import inspect
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.patches import Method, Patch
+from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import own_class
+
+METHOD = "get_rope_index"
+GRIDS = "image_grid_thw", "video_grid_thw"
+_TYPES, _SECONDS = "mm_token_type_ids", "second_per_grid_ts"
+_SERVED = {"input_ids", "attention_mask", _TYPES, *GRIDS, _SECONDS}
 
 
-def _positions(
-    model: Any,
-    ids: Tensor,
-    types: Tensor,
-    images: Tensor | None,
-    videos: Tensor | None,
-    mask: Tensor | None,
-    **options: Any,
-) -> tuple[Tensor, Tensor]:
+class Form(NamedTuple):
+    parameters: tuple[str, ...]
+    videos: str | None
+    """They are "clips", "timed" clips, or "frames" that are placed like images. With None, stock has them."""
+    padding: int
+    """Its position."""
+    is_float: bool
+
+
+def _vision(model: Any) -> Any:
+    return model.config.vision_config
+
+
+def _types_by_token(model: Any, ids: Tensor) -> Tensor:
+    """For a model that is not told the types. To it, a run of image tokens is one only after its marker."""
+    is_image = ids == model.config.image_token_id
+    places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+    before = ids.gather(1, places.masked_fill(is_image, 0).cummax(1).values)
+    return (is_image & (before == model.config.vision_start_token_id)).int()
+
+
+def _time_steps(model: Any, seconds: Any, videos: int) -> Tensor:
+    whole = (
+        torch.as_tensor([1] * videos if seconds is None else seconds, dtype=torch.float64).flatten().long()
+    )
+    return whole[:videos] * _vision(model).tokens_per_second
+
+
+def _rope_index(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    given = dict(zip(form.parameters, args, strict=False)) | kwargs
+    ids = given.get("input_ids")
+    if ids is None:
+        return stock(model, **given)
+
     def placed(tensor: Any) -> Any:
         return None if tensor is None else tensor.to(ids.device, non_blocking=tensor.is_cpu)
 
-    is_real = None if mask is None else placed(mask).bool()
-    merge = model.config.vision_config.spatial_merge_size
+    grids = {name: placed(given[name]) for name in GRIDS if given.get(name) is not None}
+    images, videos = map(grids.get, GRIDS)
+    others = [given.get(name) for name in form.parameters if name not in _SERVED]
+    has_more = any(value is not None and value is not False for value in others)
+    if has_more or (videos is not None and not form.videos) or (_TYPES not in form.parameters and not grids):
+        return stock(model, **given | grids)
+
+    mask, options = placed(given.get("attention_mask")), {}
+    if _TYPES in form.parameters:
+        types, is_real = placed(given[_TYPES]), None if mask is None else mask.bool()
+        types = types.long() if types.is_floating_point() else types
+    else:
+        types, is_real = _types_by_token(model, ids), None if mask is None else mask == 1
+    if videos is not None:
+        options = {"merged_frames": getattr(_vision(model), "temporal_merge_size", 1)}
+        options["frames_are_apart"] = form.videos == "frames"
+        if form.videos == "timed":
+            options["time_steps"] = placed(_time_steps(model, given.get(_SECONDS), len(videos)))
     positions, deltas = mm.mrope_positions(
-        placed(types.long() if types.is_floating_point() else types),
-        placed(images),
-        placed(videos),
-        is_real,
-        merge,
-        **options,
+        types, images, videos, is_real, _vision(model).spatial_merge_size, **options
     )
-    return positions.to(ids.dtype), deltas
+    if form.padding and is_real is not None:
+        positions = positions.masked_fill(~is_real, form.padding)
+    return (positions.float(), deltas.float()) if form.is_float else (positions.to(ids.dtype), deltas)
 
 
-def _rope_index(
-    model: Any,
-    input_ids: Tensor,
-    mm_token_type_ids: Tensor,
-    image_grid_thw: Tensor | None = None,
-    video_grid_thw: Tensor | None = None,
-    attention_mask: Tensor | None = None,
-    *,
-    _frames_are_apart: bool = False,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
-    tensors = input_ids, mm_token_type_ids, image_grid_thw, video_grid_thw, attention_mask
-    merged_frames = getattr(model.config.vision_config, "temporal_merge_size", 1)
-    return _positions(model, *tensors, merged_frames=merged_frames, frames_are_apart=_frames_are_apart)
+@recipe
+def rope_index(form: Form) -> Patch:
+    return Patch(("positions",), {METHOD: partial(_rope_index, form)}, knows=(METHOD,))
 
 
-def _timed_rope_index(
-    stock: Method,
-    model: Any,
-    /,
-    input_ids: Tensor,
-    mm_token_type_ids: Tensor,
-    image_grid_thw: Tensor | None = None,
-    video_grid_thw: Tensor | None = None,
-    second_per_grid_ts: Any = None,
-    attention_mask: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor]:
-    tensors = input_ids, mm_token_type_ids, image_grid_thw, video_grid_thw
-    if video_grid_thw is None:
-        return _positions(model, *tensors, attention_mask)
-    rate = model.config.vision_config.tokens_per_second
-    # Our op has whole steps only. transformers 5.17 truncates the seconds, which shows as its one use of
-    # `int`.
-    stock_truncates = "int" in inspect.unwrap(model.get_rope_index).__code__.co_names
-    if not (stock_truncates and isinstance(rate, int)):
-        return stock(model, *tensors, second_per_grid_ts, attention_mask, **kwargs)
-    given = [1] * len(video_grid_thw) if second_per_grid_ts is None else second_per_grid_ts
-    seconds = torch.as_tensor(given, dtype=torch.float64).flatten()
-    steps = (seconds[: len(video_grid_thw)].long() * rate).to(input_ids.device, non_blocking=seconds.is_cpu)
-    return _positions(model, *tensors, attention_mask, time_steps=steps)
+def _batch(model: Any, videos: str | None) -> dict[str, Any]:
+    """Images of each shape, one after another; a clip that is longer than it is wide, and one that is not."""
+    merge, frames = _vision(model).spatial_merge_size, getattr(_vision(model), "temporal_merge_size", 1)
+    clips = [(5, 1, 2), (2, 3, 2)] if videos else []
+    spans = [(1, 6), (1, 4), (1, 3)]
+    for t, h, w in clips:
+        spans += [(2, h * w)] * t if videos == "frames" else [(2, t * h * w)]
+    start, image = (
+        getattr(model.config, f"{name}_token_id", None) or 1 for name in ("vision_start", "image")
+    )
+    rows = [
+        [(0, 0)]
+        + [token for kind, size in part for token in ((0, start), *[(kind, image)] * size, (0, 0))]
+        + [(0, 0)]
+        for part in (spans[:2], spans[2:])
+    ]
+    tokens = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, -1, "left")
+    scale = torch.tensor([1, merge, merge])
+    batch = {
+        "input_ids": tokens[..., 1].clamp(min=0),
+        _TYPES: tokens[..., 0].clamp(min=0),
+        "attention_mask": (tokens[..., 0] >= 0).long(),
+        GRIDS[0]: torch.tensor([(1, 2, 3), (1, 4, 1), (1, 1, 3)]) * scale,
+    }
+    if videos:
+        batch[GRIDS[1]] = torch.tensor(clips) * scale * torch.tensor([frames, 1, 1])
+        batch[_SECONDS] = torch.tensor([2.5, 0.5])
+    return batch
 
 
-_Patch = partial(Patch, kinds=("positions",), absorbs=("get_vision_position_ids",))
-CLIPS = _Patch("positions of clips", replaces={"get_rope_index": _rope_index})
-FRAMES = _Patch(
-    "positions of frames", replaces={"get_rope_index": partial(_rope_index, _frames_are_apart=True)}
-)
-TIMED_CLIPS = _Patch("positions of timed clips", wraps={"get_rope_index": _timed_rope_index})
+@probe.proof(METHOD, is_deep=False)
+def _prove(model: nn.Module, rate: Any) -> Patch:
+    twin = twins.twin(model, lambda part: twins.Bend())
+    parameters = tuple(source.method_parameters(own_class(model), METHOD))
+
+    def trial(videos: str | None, *left_out: str) -> list[Tensor]:
+        batch = {
+            name: value for name, value in _batch(twin, videos).items() if name in {*parameters} - {*left_out}
+        }
+        return probe.observe(partial(getattr(twin, METHOD), **batch))
+
+    def choose(videos: str | None, *trials: probe.Trial) -> Patch:
+        forms = (Form(parameters, videos, *rest) for rest in product((0, 1), (False, True)))
+        return probe.choose("multimodal RoPE", twin, map(rope_index, forms), trials)
+
+    of_images = [partial(trial, None)]
+    with suppress(TypeError):  # it needs a mask
+        trial(None, "attention_mask")
+        of_images.append(partial(trial, None, "attention_mask"))
+    kinds = ["timed"] * isinstance(rate, int) if _SECONDS in parameters else ["clips", "frames"]
+    for videos in kinds if {_TYPES, GRIDS[1]} <= {*parameters} else ():
+        with suppress(Unfit, RuntimeError, IndexError, StopIteration):
+            return choose(videos, *of_images, partial(trial, videos), partial(trial, videos, _SECONDS))
+    return choose(None, *of_images)
+
+
+def recognise(module: Any) -> Found:
+    if hasattr(own_class(module), METHOD):
+        vision = getattr(getattr(module, "config", None), "vision_config", None)
+        yield module, _prove(module, getattr(vision, "tokens_per_second", None))

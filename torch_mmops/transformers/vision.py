@@ -1,123 +1,135 @@
-"""The vision towers that take images of any size: their positions, attention and patch embedding."""
+"""A vision tower's attention over all its images in one call, and its patch embedding as a matrix product."""
 
-import sys
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import torch_mmops as mm
-from torch_mmops.transformers import attention, layers
-from torch_mmops.transformers.patches import Method, Patch
-from torch_mmops.transformers.patching import patches_of
+from torch_mmops.transformers import attention, probe, source, towers, twins
+from torch_mmops.transformers.attention import Sequences
+from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import own_class
 
-# What a tower takes ready-made, rather than compute it in a loop over the images.
-_READY_MADE = {"position_ids", "cu_seqlens", "max_seqlen", "window_index", "interp_indices"}
-Sizes = list[list[int]]
-
-
-def _frames(tower: Any, grids: Tensor, sizes: Sizes, patches: int) -> dict[str, Any]:
-    return {
-        "position_ids": mm.patch_positions(grids, patches, tower.spatial_merge_size),
-        "cu_seqlens": mm.frame_offsets(grids, sum(t for t, _, _ in sizes)),
-        "max_seqlen": max(h * w for _, h, w in sizes),
-    }
+_WHAT = "attention within each image"
+_IS_FLASH, _BLOCK_MASK = "is_flash_attention_requested", "generate_block_attention_mask"
+_OF_PACKED_TEXT = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 
 
-def _windows(tower: Any, grids: Tensor, sizes: Sizes, patches: int) -> dict[str, Any]:
-    merge = tower.spatial_merge_size
-    window = tower.window_size // merge // tower.patch_size
-    side = window * merge
-    count = sum(t * -(-h // side) * -(-w // side) for t, h, w in sizes)
-    order, offsets = mm.window_order(grids, window, patches, count, merge)
-    return {"window_index": order, "cu_window_seqlens": offsets, "max_window_seqlen": side**2}
-
-
-def _interpolation(tower: Any, grids: Tensor, sizes: Sizes, patches: int) -> dict[str, Any]:
-    if (tower.interpolation_mode, tower.interpolation_align_corners) != ("bilinear", True):
-        return {}
-    indices, weights = mm.patch_interpolation(
-        grids, tower.num_grid_per_side, patches, tower.spatial_merge_size
-    )
-    return {"interp_indices": indices, "interp_weights": weights}
-
-
-def _tower_forward(
-    stock: Method,
-    tower: Any,
-    /,
-    hidden_states: Tensor,
-    grid_thw: Tensor,
-    *,
-    makers: tuple[Method, ...],
-    **kwargs: Any,
-) -> Any:
-    """`grid_thw` may be on the host, which spares the sync."""
-    grids = grid_thw.to(hidden_states.device, non_blocking=grid_thw.is_cpu)
-    if len(grids) > 0 and not torch.compiler.is_compiling() and _READY_MADE.isdisjoint(kwargs):
-        sizes = grid_thw.tolist()
-        patches = sum(t * h * w for t, h, w in sizes)
-        for make in makers:
-            kwargs |= make(tower, grids, sizes, patches)
-    return stock(tower, hidden_states, grids, **kwargs)
-
-
-def _stock_rotary(module: nn.Module) -> Method:
-    return sys.modules[type(module).forward.__module__].apply_rotary_pos_emb_vision
-
-
-def _attention_forward(
-    stock: Method,
-    module: Any,
-    /,
-    hidden_states: Tensor,
-    cu_seqlens: Tensor,
-    position_embeddings: Any = None,
-    max_seqlen: int | None = None,
-    **kwargs: Any,
-) -> Tensor:
-    if not attention.is_sdpa(module.config) or (module.training and module.attention_dropout):
-        return stock(module, hidden_states, cu_seqlens, position_embeddings, max_seqlen, **kwargs)
-    patches = hidden_states.shape[0]
-    q, k, v = module.qkv(hidden_states).reshape(patches, 3, module.num_heads, -1).unbind(1)
-    turn = layers.turn_patches if layers.VISION_ROTARY in patches_of(module) else _stock_rotary(module)
-    q, k = turn(q, k, *position_embeddings)
+def _attend_by_offsets(
+    stock: Method, module: Any, q: Tensor, k: Tensor, v: Tensor, *args: Any, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    if not attention.is_sdpa(module.config):
+        return stock(module, q, k, v, *args, **options)
     if v.requires_grad:  # attention saves it, and a view would keep the unturned q and k too
-        v = v.contiguous()
-    sequences = attention.Sequences(cu_seqlens.int(), patches if max_seqlen is None else max_seqlen)
-    return module.proj(attention.attend(q, k, v, sequences, False, module.scaling).flatten(1))
-
-
-def _embed_patches(stock: Method, conv: nn.Conv3d, /, input: Tensor) -> Tensor:
-    """A convolution whose input is the size of its kernel is a matrix product."""
-    is_one_step = conv.padding == (0, 0, 0) and conv.dilation == (1, 1, 1) and conv.groups == 1
-    if not (is_one_step and input.dim() == 5 and input.shape[2:] == conv.kernel_size):
-        return stock(conv, input)
-    return F.linear(input.flatten(1), conv.weight.flatten(1), conv.bias)[..., None, None, None]
-
-
-def _tower(name: str, helper: str, *makers: Method) -> Patch:
-    return Patch(
-        name,
-        ("positions",),
-        wraps={"forward": partial(_tower_forward, makers=(_frames, *makers))},
-        is_transparent=True,
-        forward_uses=("get_vision_position_ids", "get_vision_attention_seqlens", helper),
+        v = v.transpose(1, 2).contiguous().transpose(1, 2)
+    longest = options["max_length_q"]
+    sequences = Sequences(
+        options["cu_seq_lens_q"].int(), q.shape[2] if longest is None else longest, is_causal=False
     )
+    return attention.attend(q, k, v, sequences, options), None
 
 
-TOWER = _tower("tower", "blocks")
-WINDOWED_TOWER = _tower("windowed tower", "get_vision_window_index", _windows)
-INTERPOLATING_TOWER = _tower(
-    "interpolating tower", "get_vision_interpolation_indices_and_weights", _interpolation
-)
-TOWERS = {TOWER, WINDOWED_TOWER, INTERPOLATING_TOWER}
-ATTENTION = Patch(
-    "vision attention",
-    ("vision",),
-    wraps={"forward": _attention_forward},
-    forward_uses=("qkv", "proj", "apply_rotary_pos_emb_vision", "scaling"),
-)
-PATCH_EMBEDDING = Patch("patch embedding", ("vision",), wraps={"forward": _embed_patches})
+def _attention_forward(stock: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if attention.drops_out(module) or kwargs.get("attention_mask") is not None:
+        return type(module)._mmops_own_class.forward(module, *args, **kwargs)
+    if attention.is_sdpa(module.config):  # which ignores them
+        kwargs = {name: value for name, value in kwargs.items() if name not in _OF_PACKED_TEXT}
+    return stock(module, *args, **kwargs)
+
+
+@recipe
+def in_one_call() -> Patch:
+    """Stock loops over the images unless it has FlashAttention. So under "sdpa" it is told that it has."""
+    calls: dict[str, Method] = {
+        _IS_FLASH: lambda stock: lambda config: attention.is_sdpa(config) or stock(config),
+        attention.REGISTRY: partial(attention.Registry, _attend_by_offsets),
+    }
+    return Patch(("vision",), {"forward": _attention_forward}, calls=calls)
+
+
+@probe.proof()
+def _prove_attention(module: Any) -> Patch:
+    twin, names = twins.twin(module), source.method_parameters(own_class(module))
+    width = next(part.in_features for part in twin.modules() if isinstance(part, twins.Projection))
+    head = getattr(twin, "head_dim", None) or width // twin.num_heads
+    offsets, tables = torch.tensor([0, 2, 7], dtype=torch.int32), tuple(twins.draw(2, 7, head))
+    given = {"cu_seqlens": offsets, "max_seqlen": 5, "position_embeddings": tables}
+    given = {name: value for name, value in given.items() if name in names}
+    # Some take a batch of one, and some hand a mask on.
+    for leading, mask in product(((7,), (1, 7)), ({}, {"attention_mask": None})):
+        trial = partial(probe.observe, partial(twin, **given, **mask), twins.draw(*leading, width))
+        with suppress(RuntimeError, ValueError, IndexError, TypeError):
+            trial()
+            break
+    return probe.choose(_WHAT, twin, [in_one_call()], [trial], probe.LOOSE)
+
+
+def _block_mask(stock: Method, lengths: list[Any], tokens: Tensor) -> Sequences:
+    return Sequences.of_lengths(lengths, tokens.device, is_causal=False)
+
+
+def _masked_tower_forward(
+    stack: tuple[str, str], stock: Method, tower: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    layers, name = tower.get_submodule(stack[0]), stack[1]
+    is_served = not torch.compiler.is_compiling() and attention.is_sdpa(tower.config)
+    if is_served and attention.take_sequences(layers, name, is_causal=False):
+        return stock(tower, *args, **kwargs)
+    return type(tower)._mmops_own_class.forward(tower, *args, **kwargs)
+
+
+@recipe
+def without_mask(stack: tuple[str, str]) -> Patch:
+    """Pixtral's tower keeps its images apart by a mask of all their patches squared."""
+    calls = {_BLOCK_MASK: lambda stock: partial(_block_mask, stock)}
+    return Patch(("vision",), {"forward": partial(_masked_tower_forward, stack)}, calls=calls)
+
+
+@probe.proof()
+def _prove_masked_tower(tower: Any, stack: tuple[str, str]) -> Patch:
+    twin, side = twins.twin(tower), tower.patch_size
+    sizes = [(side, 2 * side), (2 * side, 2 * side)]
+    trial = partial(probe.observe, lambda x: twin(x, sizes)[0], twins.draw(2, 3, 2 * side, 2 * side))
+    parts = [getattr(layer, stack[1]) for layer in twin.get_submodule(stack[0])]
+    with probe.patched((part, attention.over_sequences("vision")) for part in parts):
+        return probe.choose(_WHAT, twin, [without_mask(stack)], [trial], probe.LOOSE)
+
+
+def recognise_attention(module: nn.Module) -> Found:
+    own = own_class(module)
+    names = source.reach(own).names
+    if _BLOCK_MASK in names:
+        stack = attention.stack_of(module)
+        yield module, _prove_masked_tower(module, stack)
+        for layer in module.get_submodule(stack[0]).children():
+            yield getattr(layer, stack[1]), attention.over_sequences("vision")
+    elif attention.REGISTRY in names and "cu_seqlens" in source.method_parameters(own):
+        if _IS_FLASH not in names:
+            raise Unfit("it has no path for FlashAttention")
+        yield module, _prove_attention(module)
+
+
+def _embed_patches(stock: Method, conv: Any, /, input: Tensor) -> Tensor:
+    """A convolution whose input is the size of its kernel is a matrix product."""
+    is_unpadded = conv.padding == "valid" or (conv.padding != "same" and not any(conv.padding))
+    if not (is_unpadded and input.shape[2:] == conv.kernel_size and max(conv.dilation) == conv.groups == 1):
+        return stock(conv, input)
+    out = F.linear(input.flatten(1), conv.weight.flatten(1), conv.bias)
+    return out.view(*out.shape, *[1] * len(conv.kernel_size))
+
+
+@recipe
+def patch_embedding() -> Patch:
+    return Patch(("vision",), {"forward": _embed_patches}, knows=("forward",))
+
+
+def recognise_embedding(module: nn.Module) -> Found:
+    """A tower that takes grids is given its images already cut into patches."""
+    if towers.takes_grids(module):
+        for part in module.modules():
+            if own_class(part) in (nn.Conv2d, nn.Conv3d) and part.stride == part.kernel_size:
+                yield part, patch_embedding()

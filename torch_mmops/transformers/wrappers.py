@@ -70,3 +70,7 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
 def is_plain_linear(module: Any) -> bool:
     """Whether a call is `F.linear` of ordinary tensors, neither sharded nor quantized."""
     return is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor)
+
+
+def is_distributed(tensor: Tensor | None) -> bool:
+    return hasattr(tensor, "device_mesh")

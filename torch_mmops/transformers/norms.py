@@ -1,0 +1,99 @@
+"""RMSNorm in one kernel, however a model spells it."""
+
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import torch_mmops as mm
+from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import own_class
+from torch_mmops.transformers.wrappers import is_distributed
+
+_WHAT = "an RMSNorm"
+_OPS = {"pow", "mean", "sum", "add", "mul", "div", "rsqrt", "sqrt", "reciprocal", "silu", "sigmoid"}
+_ANY_WIDTH = 37  # a prime, which no grouping of channels divides
+
+
+class Form(NamedTuple):
+    weight: str | None
+    eps: str
+    offset: float
+    result: str
+    """Whose dtype it has, if they differ: the "input", the "weight" or the "wider"."""
+    gate: str | None
+    """The activation of a second input, by which the result is multiplied."""
+    settings: twins.Settings
+
+
+def _mixed(form: Form, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wider = torch.promote_types(x.dtype, weight.dtype)
+    dtype = {"input": x.dtype, "weight": weight.dtype, "wider": wider}[form.result]
+    x = x.to(torch.promote_types(x.dtype, dtype))
+    return mm.rms_norm(x, weight.to(torch.promote_types(x.dtype, torch.float32)), eps, form.offset).to(dtype)
+
+
+def _forward(form: Form, stock: Method, norm: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or len(args) != (2 if form.gate else 1) or not twins.still_has(norm, form.settings):
+        return stock(norm, *args, **kwargs)
+    x, eps, weight = args[0], getattr(norm, form.eps), getattr(norm, form.weight) if form.weight else None
+    if is_distributed(x) or is_distributed(weight):
+        return stock(norm, *args)
+    if weight is None or weight.dtype == x.dtype:
+        out = mm.rms_norm(x, weight, eps, form.offset)
+    else:
+        out = _mixed(form, x, weight, eps)
+    return mm.gated_activation(args[1].to(out.dtype).expand_as(out), out, form.gate) if form.gate else out
+
+
+@recipe
+def rms_norm(form: Form) -> Patch:
+    return Patch(("norm",), {"forward": partial(_forward, form)}, knows=("forward",))
+
+
+@probe.proof()
+def _prove(norm: nn.Module) -> Patch:
+    own, weights = own_class(norm), twins.tensors(norm)
+    shapes = [twins.shape_of(weight) for weight in weights.values()]
+    if len(shapes) > 1 or any(len(shape) != 1 or shape == (1,) for shape in shapes):
+        raise Unfit(f"its weights ({', '.join(weights)}) are not those of {_WHAT}")
+    probe.check_branches(source.reach(own))
+    twin, width = twins.twin(norm, sizes={0: _ANY_WIDTH}), (shapes[0][0] if shapes else 0) or _ANY_WIDTH
+    is_gated = len(source.method_parameters(own)) == 2
+    x, gates = twins.draw(2, 3, 2, width) + 1, [twins.draw(2, 3, 2, width)] * is_gated
+    for is_training in True, False:
+        with probe.Vocabulary(_WHAT, _OPS):
+            twin.train(is_training)(x, *gates)
+
+    def trial(scale: float, dtype: torch.dtype, weight_dtype: torch.dtype, is_training: bool) -> list[Tensor]:
+        inputs = [tensor.to(dtype) for tensor in (scale * x, *gates)]
+        return probe.observe(twin.train(is_training).to(weight_dtype), *inputs, weights=twin.parameters())
+
+    single, half = torch.float32, torch.bfloat16
+    trials = [partial(trial, scale, single, single, scale == 1) for scale in (1, 2**-12, 2**12)]
+    trials += [partial(trial, 1, *dtypes, False) for dtypes in ((half, single), (single, half), (half, half))]
+    settings = twins.settings(norm)
+    epsilons = [setting for setting in settings if len(setting[0]) == 1 and isinstance(setting[1], float)]
+    forms = (
+        Form(
+            next(iter(weights), None), eps[0][0], offset, result, gate, tuple(s for s in settings if s != eps)
+        )
+        for eps, offset, result, gate in product(
+            epsilons, (0.0, 1.0), ("wider", "input", "weight"), ("silu", "sigmoid") if is_gated else (None,)
+        )
+    )
+    return probe.choose(_WHAT, twin, map(rms_norm, forms), trials)
+
+
+def recognise(module: nn.Module) -> Found:
+    """torch's own norms are one kernel already."""
+    if twins.children(module) or type(module).forward.__module__.startswith("torch."):
+        return
+    own = own_class(module)
+    names = source.reach(own).names
+    is_torchs = isinstance(module, (nn.LayerNorm, nn.GroupNorm)) or "layer_norm" in names
+    if not is_torchs and ("RMS" in own.__name__ or ("mean" in names and {"rsqrt", "sqrt", "pow"} & names)):
+        yield module, _prove(module)

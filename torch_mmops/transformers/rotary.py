@@ -1,0 +1,184 @@
+"""Rotary embeddings in one kernel. They are functions of a model's file, which attention calls by name."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import torch_mmops as mm
+from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.patching import own_class
+from torch_mmops.transformers.wrappers import is_distributed
+
+_WHAT = "a rotary embedding"
+_OPS = {"mul", "add", "sub", "neg"}
+_AXIS = "unsqueeze_dim"
+_WIDTH = 1040  # more than any head, so that a slice at a fixed channel shows
+# The leading sizes of an input and its tables. All are equal, so that only the values tell the axes apart.
+_LAYOUTS = [
+    ((2, 2, 2), (2, 2)),
+    ((2, 2, 2), (2, 1)),
+    ((2, 2, 2), (2,)),
+    ((2, 2), (2,)),
+    ((2, 2, 2), (2, 2, 2)),
+]
+
+
+class Form(NamedTuple):
+    pairs: str
+    """Which channels turn together: the "halves", "neighbours", or neighbours that are "sorted" into halves."""
+    tables: str
+    """Whether they have an entry for each "channel" or each "pair", or the pairs' in their "front" half."""
+    axis: str | int | None
+    """Where the tables lack the heads, or the parameter that says so."""
+    widens: bool
+    """Whether wider tables make a wider result."""
+
+
+Forms = tuple[tuple[tuple[int, int], Form], ...]  # by the ranks of an input and its tables
+
+
+def _table(form: Form, table: Tensor, axis: int | None) -> Tensor:
+    if form.tables != "channel":
+        table = table[..., : table.shape[-1] // 2] if form.tables == "front" else table
+        table = torch.stack([table, table], -1 if form.pairs == "neighbours" else -2).flatten(-2)
+    return table if axis is None else table.unsqueeze(axis)
+
+
+def _turn(form: Form, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    if cos.dtype != x.dtype:
+        x = x.to(torch.promote_types(x.dtype, cos.dtype)) if form.widens else x
+        wide = torch.promote_types(x.dtype, torch.float32)
+        cos, sin = cos.to(wide), sin.to(wide)
+    if form.pairs == "sorted":
+        x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
+    return mm.rotary(x, cos, sin, form.pairs == "neighbours")
+
+
+class _Signature(NamedTuple):
+    inputs: list[str]
+    tables: list[str]
+    """`cos` and `sin`, or one table of complex numbers."""
+    others: list[str]
+    """Less the axis."""
+
+    @classmethod
+    def of(cls, function: Method) -> "_Signature":
+        """It has no tables if `function` is no rotary embedding."""
+        names = [name for name in source.parameters(function) if name != _AXIS]
+        for first, name in enumerate(names[1:3], 1):
+            last = first + (2 if names[first : first + 2] == ["cos", "sin"] else name.startswith("freqs_ci"))
+            if last > first:
+                return cls(names[:first], names[first:last], names[last:])
+        return cls([], [], names)
+
+
+def _stand_in(forms: Forms, stock: Method) -> Method:
+    defaults, by_ranks = source.parameters(stock), dict(forms)
+    names, (inputs, tables, others) = list(defaults), _Signature.of(stock)
+    is_complex = len(tables) == 1
+
+    def turn(*args: Any, **kwargs: Any) -> Any:
+        given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        q, k, table = given[inputs[0]], given[inputs[-1]], given[tables[0]]
+        form = by_ranks.get((q.dim(), table.dim()))
+        is_usual = k is not None and not is_distributed(q) and table.is_complex() == is_complex
+        if not (form and is_usual) or (others and any(given[name] is not defaults[name] for name in others)):
+            return stock(*args, **kwargs)
+        cos, sin = torch.view_as_real(table.to(q.device)).unbind(-1) if is_complex else (table, given["sin"])
+        axis: Any = given[_AXIS] if form.axis == _AXIS else form.axis
+        cos, sin = _table(form, cos, axis), _table(form, sin, axis)
+        turned = _turn(form, q, cos, sin)
+        return turned if len(inputs) == 1 else (turned, _turn(form, k, cos, sin))
+
+    return turn
+
+
+@recipe
+def rotary(function: str, forms: Forms) -> Patch:
+    return Patch(("rotary",), calls={function: partial(_stand_in, forms)})
+
+
+def _calls(function: Method) -> Iterator[tuple[tuple[int, int], list[Tensor], dict[str, int]]]:
+    """Ways in which it might be called: with whole or narrow tables, and each mix of dtypes."""
+    (inputs, tables, _), has_axis = _Signature.of(function), _AXIS in source.parameters(function)
+    single, half = torch.float32, torch.bfloat16
+    for (leading, table_leading), width in product(_LAYOUTS, (_WIDTH, _WIDTH // 2)):
+        xs = [twins.draw(*leading, _WIDTH) for _ in inputs]
+        cos, sin = twins.draw(2, *table_leading, width)
+        cases = [(single, single, {}), (half, single, {})] + [(single, single, {_AXIS: 2})] * has_axis
+        for dtype, table_dtype, options in cases:
+            given = (
+                [cos.to(table_dtype), sin.to(table_dtype)] if len(tables) == 2 else [torch.complex(cos, sin)]
+            )
+            yield (len(leading) + 1, len(table_leading) + 1), [*(x.to(dtype) for x in xs), *given], options
+
+
+def _prove(holder: Any, name: str) -> Patch:
+    """A call of ranks for which no form is proved takes stock's path."""
+    function = getattr(holder, name)
+    probe.check_branches(source.reach(holder, name))
+    trials: dict[tuple[int, int], list[Any]] = {}
+    for ranks, tensors, options in _calls(function):
+        with suppress(RuntimeError, IndexError):  # it does not take those shapes
+            expected = probe.observe(partial(function, **options), *tensors)
+            if expected[0].shape == tensors[0].shape:
+                trials.setdefault(ranks, []).append((tensors, options, expected))
+
+    def fits(ranks: tuple[int, int], form: Form) -> bool:
+        ours = _stand_in(((ranks, form),), function)
+        with suppress(RuntimeError, IndexError):
+            return all(
+                probe.agree(probe.observe(partial(ours, **o), *xs), stock) for xs, o, stock in trials[ranks]
+            )
+        return False
+
+    axes = [_AXIS] if _AXIS in source.parameters(function) else [-2, None, 1]
+    choices = ("halves", "neighbours", "sorted"), ("channel", "pair", "front"), axes, (True, False)
+    candidates, forms = [Form(*fields) for fields in product(*choices)], []
+    for ranks, ((tensors, options, _), *_) in trials.items():
+        with probe.Vocabulary(_WHAT, _OPS):
+            function(*tensors, **options)
+        if form := next((form for form in candidates if fits(ranks, form)), None):
+            forms.append((ranks, form))
+            candidates.sort(key=lambda other: other[:2] != forms[0][1][:2])
+    if not forms:
+        raise Unfit(f"the results of its {name} are not those of {_WHAT}")
+    return rotary(name, tuple(forms))
+
+
+def functions_of(own: type) -> list[source.Link]:
+    """Those that its `forward` calls, itself or through another function of its file."""
+    reach = source.reach(own)
+    callers = [
+        function
+        for function in reach.functions
+        if function is reach.functions[0] or "." not in function.__qualname__
+    ]
+    links = {link[1]: link for caller in callers for link in source.globals_of(caller)}
+    functions = [link for link in links.values() if inspect.isfunction(source.innermost(link[2]))]
+    return [link for link in functions if _Signature.of(link[2]).tables]
+
+
+def recognise(module: nn.Module) -> Found:
+    own = own_class(module)
+    outcomes: dict[str, Patch | Unfit] = {}
+    links = functions_of(own)
+    for holder, name, function in links:
+        source.check_authors(own, [(holder, name, function)])
+        code = tuple(value for _, _, value in source.reach(holder, name).links)
+        try:
+            outcomes[name] = probe.once((_prove, name, code), partial(_prove, holder, name))
+        except Unfit as unfit:
+            outcomes[name] = unfit
+    # A function that is left may do its work through one that is not, and the reverse.
+    proved = {name for name, outcome in outcomes.items() if isinstance(outcome, Patch)}
+    for holder, name, _ in links:
+        if name in proved or not proved & source.reach(holder, name).names:
+            yield module, outcomes[name]
