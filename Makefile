@@ -36,6 +36,7 @@ bench: toolchain
 docs:
 	$(PYTHON) tools/write_reference.py
 	$(PYTHON) -m benchmarks.publish
+	PYTHONPATH=tests $(PYTHON) -m every_type.survey
 
 lint: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[lint,transformers]'

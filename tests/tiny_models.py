@@ -78,6 +78,8 @@ def model(name, device, dtype=torch.float32, text=None, **options):
     settings["text_config"] |= text or {}
     config = transformers.AutoConfig.for_model(name, **settings)
     config.image_token_id = IMAGE
+    if name in MOE:  # later releases choose by themselves, and then fail on a bank with no tokens
+        options.setdefault("experts_implementation", "grouped_mm")
     built = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype, **options)
     if name == "gemma3":  # it starts at zero, which would hide the image
         torch.nn.init.normal_(built.model.multi_modal_projector.mm_input_projection_weight, std=0.1)

@@ -46,7 +46,7 @@ def assert_agree(ours, stock):
 
 def assert_same_tokens(patched, batch, expected):
     tokens = every_type.generate(patched, batch)
-    assert tokens is expected or torch.equal(tokens, expected)
+    torch.testing.assert_close(tokens, expected)
 
 
 def cell(patched, left):

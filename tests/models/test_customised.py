@@ -91,8 +91,10 @@ def test_flash_attention_keeps_packed_samples_apart_under_a_mask_of_ones(monkeyp
         parts = zip(*(tensor[None].split(cu_seqlens_q.diff().tolist(), 1) for tensor in tensors), strict=True)
         return torch.cat([dense(*part)[0] for part in parts])
 
-    kernels = (dense, varlen, None, flash._pad_input, flash._unpad_input), lambda **_: {}
-    monkeypatch.setattr(flash, "lazy_import_flash_attention", lambda *args, **kwargs: kernels)
+    kernels = dense, varlen, None, flash._pad_input, flash._unpad_input
+    monkeypatch.setattr(flash, "_lazy_imports", lambda *args, **kwargs: kernels)
+    for name in [name for name in vars(flash) if name.endswith(("_fn", "_loaded_implementation"))]:
+        monkeypatch.setattr(flash, name, getattr(flash, name))  # it keeps what it has loaded
     models = stock_and_patched(NAME, "cpu", skip_padding=True)
     batch, _ = batches.packed(models[0], NAME, "cpu")
     for model in models:

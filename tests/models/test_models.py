@@ -30,9 +30,21 @@ each_model = pytest.mark.parametrize("name", NAMES)
 IDEFICS = "idefics3", "smolvlm"
 
 
-def is_lenient(stock):
-    """Whether it allows features to be left over."""
-    return hasattr(stock.model, "inputs_merger")
+def is_lenient(name):
+    """Whether stock allows features to be left over."""
+    try:
+        return bool(tiny_models.model(name, "cpu")(**with_spare_features(name, "cpu")))
+    except ValueError:
+        return False
+
+
+def with_spare_features(name, device):
+    images = {
+        key: value
+        for key, value in tiny_models.batch(name, device, video=False).items()
+        if "pixel" in key or "grid" in key
+    }
+    return tiny_models.batch(name, device, images=False) | images
 
 
 def miscounted(batch, surplus):
@@ -60,7 +72,7 @@ def test_our_ops_run_until_unpatch(name, device):
     stock, patched = stock_and_patched(name, device)
     ops, _ = ops_and_results(patched)
     assert "aten::masked_scatter" not in ops
-    assert ("mmops::combine" if is_lenient(stock) else "mmops::masked_scatter_rows") in ops
+    assert ("mmops::combine" if is_lenient(name) else "mmops::masked_scatter_rows") in ops
     assert ("mmops::permute" in ops) == (name in (*IDEFICS, "internvl"))
     assert ("mmops::dispatch" in ops) >= name.endswith("moe")
 
@@ -99,7 +111,7 @@ def test_a_count_mismatch_fails_its_own_request_only(name, surplus, device):
     stock, patched = stock_and_patched(name, device)
     batch = tiny_models.batch(name, device, video=False)
     bad = miscounted(batch, surplus)
-    if name == "idefics3" and is_lenient(stock) and not surplus:
+    if name == "idefics3" and is_lenient(name) and not surplus:
         assert torch.equal(generate(patched, bad), generate(stock, bad))
         return
     with pytest.raises(IndexError, match="mmops::"):
@@ -126,10 +138,9 @@ def test_forward_polls_for_its_fault(cuda):
 @pytest.mark.parametrize("name", IDEFICS)
 def test_features_may_be_left_over(name, device):
     stock, patched = stock_and_patched(name, device)
-    if not is_lenient(stock):
+    if not is_lenient(name):
         pytest.skip("this transformers counts them")
-    pixels = tiny_models.batch(name, device)["pixel_values"]
-    assert_same_step(stock, patched, tiny_models.batch(name, device, images=False) | {"pixel_values": pixels})
+    assert_same_step(stock, patched, with_spare_features(name, device))
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "llava", "idefics3", "smolvlm", "internvl"])

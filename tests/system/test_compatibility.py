@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.utils._pytree import tree_leaves
 
 import tiny_models
@@ -72,6 +73,9 @@ def test_an_exported_backward(name):
     torch.testing.assert_close(program(*data_of(stored["args"])), [*stored["results"], *stored["gradients"]])
 
 
+@pytest.mark.skipif(
+    not transformers.__version__.startswith("5.17."), reason="a model's pickle needs the release that made it"
+)
 @pytest.mark.parametrize("name", PICKLED_MODELS)
 def test_a_pickled_model(name):
     stock, fresh = tiny_models.stock_and_patched(name, "cpu")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.cache_utils import Cache
 from transformers.integrations.flash_attention import flash_attention_forward
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -16,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import torch_mmops as mm
 from torch_mmops.transformers import source
 from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
-from torch_mmops.transformers.patching import is_in_force, own_class
+from torch_mmops.transformers.patching import by_name, is_in_force, own_class
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _flash_forward = torch.ops.aten._flash_attention_forward.default
@@ -66,9 +67,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: dict[
     for name in "sliding_window", "softcap", "s_aux", "position_bias":
         if options.get(name) is not None:
             raise Unfit(f"its attention has a {name}")
-    rows = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v))
-    out = _attend(*rows, sequences, options.get("scaling"), options.get("dropout", 0.0))
-    return out.unflatten(0, (q.shape[0], q.shape[2]))
+    shape = q.shape[0], q.shape[2]
+    q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v))
+    out = _attend(q, k, v, sequences, options.get("scaling"), options.get("dropout", 0.0))
+    return out.unflatten(0, shape)
 
 
 def _attend(
@@ -112,7 +114,7 @@ def _attend_by_mask(
 
 
 class Registry:
-    """Stands in for transformers' registry of attention functions: `wrapper` gets each before its arguments."""
+    """Stands in for transformers' attention functions: `wrapper` gets each before its arguments."""
 
     def __init__(self, wrapper: Method, stock: Any) -> None:
         self.wrapper, self.stock = wrapper, stock
@@ -122,11 +124,6 @@ class Registry:
 
     def __getitem__(self, name: str) -> Method:
         return partial(self.wrapper, self.stock[name])
-
-
-def cache_name(kwargs: dict[str, Any]) -> str:
-    """Releases of transformers differ, and some take both."""
-    return "cache" if kwargs.get("past_key_values") is None else "past_key_values"
 
 
 class _PaddedCache:
@@ -143,15 +140,20 @@ class _PaddedCache:
         return keys, values
 
 
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    """Releases of transformers differ in its name."""
+    return kwargs.get("cache") if kwargs.get("past_key_values") is None else kwargs["past_key_values"]
+
+
 def _forward(stock: Method, attention: Any, /, *args: Any, **kwargs: Any) -> Any:
-    mask = kwargs.get("attention_mask")
-    if (
-        isinstance(mask, Sequences)
-        and mask.slots is not None
-        and kwargs.get(name := cache_name(kwargs)) is not None
-    ):
-        kwargs[name] = _PaddedCache(kwargs[name], mask.slots)
-    return stock(attention, *args, **kwargs)
+    mask = by_name(attention, args, kwargs).get("attention_mask")
+    if not isinstance(mask, Sequences) or (slots := mask.slots) is None:
+        return stock(attention, *args, **kwargs)
+
+    def padded(value: Any) -> Any:
+        return _PaddedCache(value, slots) if isinstance(value, Cache) else value
+
+    return stock(attention, *map(padded, args), **{name: padded(value) for name, value in kwargs.items()})
 
 
 @recipe

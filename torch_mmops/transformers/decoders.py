@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from torch_mmops.transformers import attention, padding, probe, rotary, source, twins
 from torch_mmops.transformers.patches import Foreign, Found, Patch, Unfit, recipe
@@ -82,10 +82,16 @@ def _trials(twin: Any) -> Iterator[probe.Trial]:
     mask = torch.tensor([[0, 0, 1, 1, 0, 1], [1, 1, 1, 1, 1, 0]]).bool()
     ids, weights = torch.randint(twins.TOKENS, mask.shape), [twin.get_input_embeddings().weight]
 
+    def real(is_real: Tensor, **arguments: Any) -> list[Tensor]:
+        out = twin(input_ids=ids, **arguments)
+        caches = [value for value in out.values() if isinstance(value, Cache)]
+        held = [part for cache in caches for part in (cache.layers[0].keys, cache.layers[0].values)]
+        return [tensor[is_real] for tensor in (out[0], *(part.transpose(1, 2) for part in held))]
+
     def trial(implementation: str, **arguments: Any) -> list[Tensor]:
         twin.config._attn_implementation_internal = implementation
         is_real = arguments.get("attention_mask", torch.ones_like(mask))
-        return probe.observe(lambda: twin(input_ids=ids, **arguments)[0][is_real], weights=weights)
+        return probe.observe(partial(real, is_real, **arguments), weights=weights)
 
     yield partial(trial, "eager", attention_mask=mask, use_cache=False)  # it may do more than the others
     yield partial(trial, "sdpa", attention_mask=mask, position_ids=3 * mask.cumsum(1), use_cache=True)
@@ -107,10 +113,12 @@ def _prove(model: nn.Module, form: padding.Form) -> None:
         with probe.patched([*placed, (twin, padding.packed(form)), (twin, padding.unpadded(form))]):
             if not attention.take_sequences(layers, form.attention, is_causal=True):
                 raise Unfit("its attention is not causal")
-            if not all(
-                probe.agree(run(), stock, probe.LOOSE) for run, stock in zip(trials, expected, strict=True)
-            ):
-                raise Unfit("something other than attention mixes its tokens, or tells their places")
+            try:
+                results = [trial() for trial in trials]
+            except (AttributeError, TypeError) as error:
+                raise Unfit(f"it uses its mask or its cache outside attention ({error})") from None
+    if not all(map(partial(probe.agree, tolerance=probe.LOOSE), results, expected)):
+        raise Unfit("something other than attention mixes its tokens, or tells their places")
 
 
 def _without_indices(forward: Any, *args: Any, **kwargs: Any) -> Any:

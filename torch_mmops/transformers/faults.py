@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils.generic import ModelOutput
 
 import torch_mmops as mm
 from torch_mmops.transformers.patches import Method, Patch, recipe
@@ -40,8 +41,12 @@ def _forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
             raise fault from error
         raise
     # The ids are where the features are merged, unless the model is offloaded.
-    places = kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[:1], output[0]
-    if devices := [place.device for place in places if getattr(place, "is_cuda", False)]:
+    places = [
+        kwargs.get("input_ids"),
+        *args[:1],
+        output[0] if isinstance(output, (tuple, ModelOutput)) else output,
+    ]
+    if devices := [place.device for place in places if isinstance(place, torch.Tensor) and place.is_cuda]:
         try:
             torch.ops.mmops._raise_fault(devices[0].index)
         except IndexError as fault:

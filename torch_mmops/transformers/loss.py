@@ -190,7 +190,7 @@ def _prove(model: nn.Module, inner: str | None) -> Patch:
     twin, labels = _twin(model, inner, holder), torch.tensor([[1, -100, 5], [7, 30, 2]])
     given = {"inputs_embeds": x, "position_ids": labels, "labels": labels}
 
-    def loss(x: Tensor, **kwargs: Any) -> Tensor:
+    def loss(x: Tensor, /, **kwargs: Any) -> Tensor:
         holder[0] = x
         return twin(**given, **kwargs).loss
 

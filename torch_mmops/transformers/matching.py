@@ -83,10 +83,11 @@ def _checked(module: nn.Module, outcome: Patch | Unfit) -> Patch | Unfit:
 
 def _recognised(module: nn.Module) -> Iterator[Finding]:
     own = patching.own_class(module)
-    users = {kind: partial(registry.recognise, kind) for kind in KINDS if (own, kind) in registry.ENTRIES}
+    users = [kind for kind in KINDS if (own, kind) in registry.ENTRIES]
     if own.__module__.startswith("torch.") and not users:
         return
-    for kind, recognise in [*users.items(), *(entry for entry in _RECOGNISERS if entry[0] not in users)]:
+    recognisers = [entry for entry in _RECOGNISERS if entry[0] not in users]
+    for kind, recognise in recognisers + [(kind, partial(registry.recognise, kind)) for kind in users]:
         try:
             found = list(recognise(module))
         except Unfit as unfit:

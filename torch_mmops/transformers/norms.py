@@ -42,10 +42,14 @@ def _forward(form: Form, stock: Method, norm: Any, /, *args: Any, **kwargs: Any)
     x, eps, weight = args[0], getattr(norm, form.eps), getattr(norm, form.weight) if form.weight else None
     if is_distributed(x) or is_distributed(weight):
         return stock(norm, *args)
+    # Heads are often normalised after their transpose, and stock's result keeps that layout.
+    is_transposed = x.dim() == 4 and x.stride(1) < x.stride(2)
+    x = x.transpose(1, 2) if is_transposed else x
     if weight is None or weight.dtype == x.dtype:
         out = mm.rms_norm(x, weight, eps, form.offset)
     else:
         out = _mixed(form, x, weight, eps)
+    out = out.transpose(1, 2) if is_transposed else out
     return mm.gated_activation(args[1].to(out.dtype).expand_as(out), out, form.gate) if form.gate else out
 
 
@@ -90,10 +94,10 @@ def _prove(norm: nn.Module) -> Patch:
 
 def recognise(module: nn.Module) -> Found:
     """torch's own norms are one kernel already."""
-    if twins.children(module) or type(module).forward.__module__.startswith("torch."):
+    if twins.children(module):
         return
     own = own_class(module)
     names = source.reach(own).names
-    is_torchs = isinstance(module, (nn.LayerNorm, nn.GroupNorm)) or "layer_norm" in names
+    is_torchs = bool(names & {"layer_norm", "group_norm"}) or isinstance(module, (nn.LayerNorm, nn.RMSNorm))
     if not is_torchs and ("RMS" in own.__name__ or ("mean" in names and {"rsqrt", "sqrt", "pow"} & names)):
         yield module, _prove(module)

@@ -73,7 +73,7 @@ def is_prefill(kwargs: dict[str, Any]) -> bool:
     """Whether a call runs eagerly, on nothing or on an empty cache that will grow."""
     if needs_static_shapes():
         return False
-    cache = kwargs.get(attention.cache_name(kwargs))
+    cache = attention.cache_in(kwargs)
     return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
 
 
@@ -99,7 +99,7 @@ def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs
     if attention_mask is _MaybePacked:
         attention_mask, positions, embeds = None, arguments.get("position_ids"), arguments["inputs_embeds"]
         # Only then does stock look for packed samples.
-        if positions is not None and arguments.get(attention.cache_name(arguments)) is None:
+        if positions is not None and attention.cache_in(arguments) is None:
             rows = positions.cpu().expand(embeds.shape[0], -1)
             starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
             lengths = starts.diff(append=starts.new_tensor([rows.numel()])).tolist()

@@ -35,11 +35,11 @@ class Patch:
     calls: Mapping[str, Method] = field(default_factory=dict)
     """For some globals of the class's own `forward`: what it is to find instead, as a function of each."""
     edits: Mapping[str, Callable[[ast.FunctionDef], dict[str, Any]]] = field(default_factory=dict)
-    """For some methods: a function that changes the syntax tree, and returns the globals that it then needs."""
+    """For some methods: what changes the syntax tree, and returns the globals that it then needs."""
     attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """What to note on the module, each as a function of it."""
     knows: tuple[str, ...] = ()
-    """The methods for whose present code it was proved. It is off once that, or code that it calls, changes."""
+    """The methods for whose code it was proved. It is off once that, or code that it calls, changes."""
     made_by: tuple[Any, ...] = ()
     """Its recipe, and the arguments."""
 

@@ -20,11 +20,11 @@ from torch_mmops.transformers.source import Link, hold
 _SUBCLASSES: dict[Any, Any] = {}
 
 
-def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def by_name(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call of `forward`, all as keywords."""
     if len(args) == 0:
         return kwargs
-    return dict(zip(type(module)._mmops_parameters, args, strict=False)) | kwargs  # type: ignore[arg-type]
+    return dict(zip(type(module)._mmops_parameters, args, strict=False)) | kwargs
 
 
 def patches_of(module: nn.Module) -> tuple[Patch, ...]:

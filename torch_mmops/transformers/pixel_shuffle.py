@@ -46,7 +46,7 @@ def _prove(module: nn.Module, is_grid: bool) -> Patch:
     def trial(*factor: float) -> list[Tensor]:
         return probe.observe(lambda x: getattr(twin, _METHOD)(x, *factor), x)
 
-    trials = [trial, *(partial(trial, factor) for factor in factors)]
+    trials = [partial(trial, *factor) for factor in ((), factors[:1], factors[1:])]
     return probe.choose("a pixel shuffle", twin, [shuffle(is_grid)], trials)
 
 

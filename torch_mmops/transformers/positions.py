@@ -63,7 +63,8 @@ def _rope_index(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: 
     if has_more or (videos is not None and not form.videos) or (_TYPES not in form.parameters and not grids):
         return stock(model, **given | grids)
 
-    mask, options = placed(given.get("attention_mask")), {}
+    mask = placed(given.get("attention_mask"))
+    options: dict[str, Any] = {}
     if _TYPES in form.parameters:
         types, is_real = placed(given[_TYPES]), None if mask is None else mask.bool()
         types = types.long() if types.is_floating_point() else types

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,8 @@ from torch_mmops.transformers.patches import Method, Patch, Unfit
 from torch_mmops.transformers.patching import own_class, patches_of, set_patches
 
 Trial = Callable[[], list[Tensor]]
-Parameters, Result = ParamSpec("Parameters"), TypeVar("Result")
+Result = TypeVar("Result")
+Prover = TypeVar("Prover", bound=Method)
 # Errors, relative to a tensor's norm. The first tells GELU from its approximation.
 TIGHT, LOOSE, HALF_PRECISION = 2e-5, 1e-3, 5e-2
 _COPIES = {"_to_copy", "_unsafe_view", "clone", "cat", "stack"}
@@ -54,14 +55,10 @@ def once(key: Any, proof: Callable[[], Result]) -> Result:
     return outcome
 
 
-def proof(
-    method: str = "forward", is_deep: bool = True
-) -> Callable[
-    [Callable[Concatenate[Any, Parameters], Result]], Callable[Concatenate[Any, Parameters], Result]
-]:
+def proof(method: str = "forward", is_deep: bool = True) -> Callable[[Prover], Prover]:
     """For a function that probes a method of its first argument. It runs once for all modules like that."""
 
-    def decorate(prove: Method) -> Method:
+    def decorate(prove: Prover) -> Any:
         @functools.wraps(prove)
         def cached(module: nn.Module, *args: Any) -> Any:
             own = own_class(module)
@@ -102,7 +99,7 @@ def _looks_at_input(test: ast.expr, inputs: Collection[str]) -> bool:
 
 
 def check_branches(reach: source.Reach) -> None:
-    """A branch may depend on the module's settings, which the patch watches. One that only raises is a check."""
+    """A branch may depend on the module's settings, which the patch watches, or only raise."""
     for function in reach.functions:
         if not any("JUMP" in instruction.opname for instruction in dis.get_instructions(function)):
             continue

@@ -31,10 +31,9 @@ class Report:
         names = {module: name for name, module in root.named_modules()}
         report = cls({kind: [] for kind in KINDS + OPTIONS}, {kind: {} for kind in KINDS + OPTIONS})
         for module, kind, outcome in match(root):
-            if kind is None or (
-                kind in OPTIONS and not isinstance(outcome, Unfit) and outcome.kinds != (kind,)
-            ):
+            if kind is None:
                 continue
+            kind = kind if isinstance(outcome, Unfit) else outcome.kinds[0]
             if isinstance(outcome, Unfit):
                 report.left[kind][names[module]] = str(outcome)
             elif outcome not in patches_of(module) or not is_current(module):

@@ -32,7 +32,7 @@ _LAYOUTS = [
 
 class Form(NamedTuple):
     pairs: str
-    """Which channels turn together: the "halves", "neighbours", or neighbours that are "sorted" into halves."""
+    """Which channels turn together: the "halves", "neighbours", or neighbours "sorted" into halves."""
     tables: str
     """Whether they have an entry for each "channel" or each "pair", or the pairs' in their "front" half."""
     axis: str | int | None
@@ -106,13 +106,15 @@ def rotary(function: str, forms: Forms) -> Patch:
 
 
 def _calls(function: Method) -> Iterator[tuple[tuple[int, int], list[Tensor], dict[str, int]]]:
-    """Ways in which it might be called: with whole or narrow tables, and each mix of dtypes."""
+    """Ways in which it might be called. The tables may have wider floats, and cover only some channels."""
     (inputs, tables, _), has_axis = _Signature.of(function), _AXIS in source.parameters(function)
     single, half = torch.float32, torch.bfloat16
-    for (leading, table_leading), width in product(_LAYOUTS, (_WIDTH, _WIDTH // 2)):
+    for (leading, table_leading), width in product(_LAYOUTS, (_WIDTH, _WIDTH // 2, _WIDTH // 4)):
         xs = [twins.draw(*leading, _WIDTH) for _ in inputs]
         cos, sin = twins.draw(2, *table_leading, width)
-        cases = [(single, single, {}), (half, single, {})] + [(single, single, {_AXIS: 2})] * has_axis
+        cases: list[Any] = [(single, single, {}), (half, single, {})] + [
+            (single, single, {_AXIS: 2})
+        ] * has_axis
         for dtype, table_dtype, options in cases:
             given = (
                 [cos.to(table_dtype), sin.to(table_dtype)] if len(tables) == 2 else [torch.complex(cos, sin)]

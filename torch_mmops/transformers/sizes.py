@@ -20,7 +20,7 @@ class Form(NamedTuple):
 
 
 def _grids_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
-    if not (form.tower and is_in_force(model._modules[form.tower], towers.positions)):
+    if not (form.tower and is_in_force(model._modules.get(form.tower), towers.positions)):
         return {}
     if hasattr(model, positions.METHOD) and not is_in_force(model, positions.rope_index):
         return {}
@@ -29,7 +29,7 @@ def _grids_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, 
 
 def _lengths_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
-    if not (form.decoder and is_in_force(model._modules[form.decoder], padding.unpadded)):
+    if not (form.decoder and is_in_force(model._modules.get(form.decoder), padding.unpadded)):
         return {}
     if not isinstance(mask, Tensor) or ids is None or mask.shape != ids.shape:
         return {}
@@ -101,7 +101,7 @@ def recognise(module: nn.Module) -> Found:
     decoder = next((name for name, part in parts.items() if decoders.is_decoder(part)), None)
     tower = next((name for name, part in parts.items() if towers.takes_grids(part)), None)
     own = own_class(module)
-    if (decoder or tower) and any("pixel" in name for name in source.method_parameters(own)):
+    if (decoder or tower) and {"input_ids", "pixel_values"} <= {*source.method_parameters(own)}:
         names = set(source.method_parameters(own)) & set(positions.GRIDS)
         grids = tuple(
             name for name in sorted(names) if tower and _may_be_on_host(own, "forward", name, tower)

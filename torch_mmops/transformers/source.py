@@ -17,6 +17,7 @@ from torch import nn
 from torch_mmops.transformers.patches import Foreign, Method, Unfit
 
 Link = tuple[Any, str, Any]  # a class or a Python module, an attribute of it, and its value
+_CODE = FunctionType, staticmethod, property
 _TRUSTED = {"torch", "transformers", "kernels"}
 
 
@@ -44,9 +45,12 @@ def innermost(function: Any) -> Any:
     """Less its decorators, one of which makes it a module for a kernel from the Hub to replace."""
     if isinstance(function, type):
         return function
+    if isinstance(function, property):
+        return innermost(function.fget)
+    function = inspect.unwrap(function)
     if isinstance(function, nn.Module) and hasattr(function, "kernel_layer_name"):
-        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
-    return inspect.unwrap(function)
+        return innermost(inspect.getclosurevars(type(function).forward).nonlocals.get("func"))
+    return function
 
 
 @functools.cache
@@ -105,11 +109,12 @@ def reach(holder: Any, name: str = "forward") -> Reach:
         names = names_in(function)
         found.functions.append(function)
         found.names.update(names)
-        methods = sorted(n for n in names if any(inspect.isroutine(vars(base).get(n)) for base in bases))
-        links = [(holder, method, inspect.getattr_static(holder, method)) for method in methods]
+        methods = sorted(n for n in names if any(isinstance(vars(base).get(n), _CODE) for base in bases))
+        links = [(holder, method, getattr(holder, method)) for method in methods]
         if "super" in names:
-            links += [(base, link_name, vars(base)[link_name]) for base in bases if link_name in vars(base)]
-        links = [(cls, n, getattr(cls, n)) for cls, n, raw in links if not isinstance(raw, classmethod)]
+            links += [
+                (base, link_name, getattr(base, link_name)) for base in bases if link_name in vars(base)
+            ]
         links += [link for link in globals_of(function) if _is_beside(link[2], function)]
         found.links.extend(link for link in links if link not in found.links)
     return found
@@ -117,6 +122,7 @@ def reach(holder: Any, name: str = "forward") -> Reach:
 
 def _authors(function: Any) -> Iterator[str]:
     """The modules that define `function` and what it wraps. `functools.wraps` makes `__module__` lie."""
+    function = function.fget if isinstance(function, property) else function
     while function is not None:
         yield getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
         function = getattr(function, "__wrapped__", None)

@@ -5,6 +5,7 @@ quantized. A projection of any size is stood in for by a cheap one.
 """
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from types import MethodType
@@ -23,6 +24,7 @@ Settings = tuple[tuple[tuple[str, ...], Any], ...]  # paths of attributes, and t
 TOKENS = 32  # the rows of a twin's embeddings
 _RANK, _MOST_ELEMENTS = 16, 2**23
 _WRAPPED = "base_layer", "original_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"
+_PLAIN = bool, int, float, str, type(None), torch.dtype
 _BOOKKEEPING = {*vars(nn.Module())}
 
 
@@ -50,7 +52,7 @@ class Projection(_StandIn):
 
 
 class Bend(_StandIn):
-    """Some function of each token, which commutes with no other. As a bank of experts, it heeds the routes."""
+    """A function of each token that commutes with no other. As experts, it heeds the routes."""
 
     def forward(self, x: Tensor, *routes: Tensor) -> Tensor:
         return x * torch.sigmoid(x + math.prod(routes).sum(-1, keepdim=True) if routes else x)  # type: ignore
@@ -87,19 +89,30 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))  # DeepSpeed empties a weight that it shards
 
 
-def _settings(holder: Any, names: set[str], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+def _attributes(holder: Any, names: set[str], path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     for name, value in vars(holder).items():
-        if name in _BOOKKEEPING:
-            continue
-        if isinstance(value, PreTrainedConfig):
-            yield from _settings(value, names, (*path, name)) if name in names or path else ()
-        elif name in names and not isinstance(value, (Tensor, list, dict, set, MethodType)):
+        if isinstance(value, PreTrainedConfig) and (name in names or path):
+            yield from _attributes(value, names, (*path, name))
+        elif name in names and name not in _BOOKKEEPING and not isinstance(value, (Tensor, MethodType)):
             yield (*path, name), value
 
 
+def _read_by(module: nn.Module, method: str) -> dict[tuple[str, ...], Any]:
+    """The attributes, of the module and of its config, that the method may read."""
+    own = own_class(module)
+    names = source.reach(own, method).names
+    defaults = {
+        (name,): value for name in sorted(names) if isinstance(value := getattr(own, name, own), _PLAIN)
+    }
+    return defaults | dict(_attributes(module, names, ()))
+
+
 def settings(module: nn.Module, method: str = "forward") -> Settings:
-    """The plain attributes, of the module and of its config, that the method may read."""
-    return tuple(_settings(module, source.reach(own_class(module), method).names, ()))
+    """Those that are plain values or functions."""
+    found = _read_by(module, method).items()
+    return tuple(
+        (path, value) for path, value in found if isinstance(value, _PLAIN) or inspect.isroutine(value)
+    )
 
 
 def still_has(module: nn.Module, expected: Settings) -> bool:
@@ -119,7 +132,7 @@ def fingerprint(module: nn.Module, method: str = "forward", is_deep: bool = True
         return sizes
     own = own_class(module)
     code = tuple(value for _, _, value in source.reach(own, method).links)
-    values = repr([setting for setting in settings(module, method) if "layer_idx" not in setting[0]])
+    values = repr([item for item in _read_by(module, method).items() if "layer_idx" not in item[0]])
     shapes = tuple((name, shape_of(tensor)) for name, tensor in tensors(module).items())
     parts = {name: fingerprint(child) if is_deep else type(child) for name, child in children(module).items()}
     distinct = dict.fromkeys(parts.values()) if isinstance(module, nn.ModuleList) else parts.items()
@@ -156,7 +169,7 @@ def twin(
     stand_in: Callable[[Any], nn.Module | None] = lambda child: None,
     sizes: Mapping[int, int] | None = None,
 ) -> Any:
-    """`stand_in` may give a substitute for any part. `sizes` maps sizes, in shapes and attributes, to others."""
+    """`stand_in` may give a substitute for any part. `sizes` replaces sizes, in shapes and attributes."""
     sizes, configs = sizes or {}, dict[int, PreTrainedConfig]()
 
     def part(child: nn.Module) -> nn.Module:

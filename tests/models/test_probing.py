@@ -1,0 +1,152 @@
+"""A probe leaves no trace, needs no weights, and finds what differs in a whole model."""
+
+import contextlib
+import copy
+import pickle
+import sys
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from torch_mmops.transformers import patch, patching, probe, report, sizes
+
+import every_type
+import tiny_models
+from tiny_models import state_of
+
+
+@pytest.fixture(autouse=True)
+def probes_afresh(monkeypatch):
+    monkeypatch.setattr(probe, "_OUTCOMES", {})
+
+
+class Unreadable(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        raise AssertionError(f"{op} reads a weight")
+
+
+@contextlib.contextmanager
+def default_dtype(dtype):
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl"])
+def test_no_weight_hook_or_random_state_is_touched(name):
+    expected = report(tiny_models.model(name, "cpu"))
+    probe._OUTCOMES.clear()
+    model, calls = tiny_models.model(name, "cpu"), []
+    for module in model.modules():
+        module.register_forward_pre_hook(lambda *_: calls.append(1))
+        for tensors in module._parameters, module._buffers:
+            for key, tensor in tensors.items():
+                tensors[key] = (
+                    None if tensor is None else Unreadable._make_wrapper_subclass(Unreadable, tensor.shape)
+                )
+    before = torch.get_rng_state(), state_of(model), model.config.to_dict()
+    with nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)):
+        assert report(model).left == expected.left
+    assert not calls and torch.equal(torch.get_rng_state(), before[0])
+    assert (state_of(model), model.config.to_dict()) == before[1:]
+
+
+def test_the_callers_modes_do_not_matter():
+    model = tiny_models.model("qwen3_vl_moe", "cpu")
+    expected = report(model).left
+    probe._OUTCOMES.clear()
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), default_dtype(torch.bfloat16):
+        assert report(model).left == expected
+
+
+def test_a_model_of_236_billion_parameters_on_the_meta_device():
+    text = {"num_hidden_layers": 94, "hidden_size": 4096, "num_attention_heads": 64, "num_key_value_heads": 4}
+    text |= {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 1536}
+    with torch.device("meta"):
+        model = transformers.AutoModelForImageTextToText.from_config(
+            transformers.Qwen3VLMoeConfig(text_config=text)
+        )
+    patch(model, skip_padding=True, skip_logits=True)
+    found = report(model)
+    assert not any(found.left.values())
+    assert [len(found.patched[kind]) for kind in ("experts", "norm", "rotary")] == [94, 377, 121]
+    assert len(probe._OUTCOMES) < 20  # once for each sort of module
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "old", "new", "reason"),
+    [
+        ("qwen3_vl", "vision", "is_causal=False,\n                    **kwargs", "is_causal=True,\n                    **kwargs", "attention within each image"),
+        ("qwen3_vl", "positions", "position_width = torch.arange(", "position_width = 1 + torch.arange(", "multimodal RoPE"),
+        ("qwen3_vl", "merge", ":] + visual_embeds", ":] - visual_embeds", "a merge of rows"),
+        ("qwen3_vl_moe", "experts", "self.act_fn(gate) * up", "self.act_fn(gate.clamp(max=7)) * up", "transformers' own experts"),
+        ("llama4", "experts", "routed_out = self.experts(routed_in)", "routed_out = self.experts(routed_in) + 1", "a mixture of experts"),
+        ("qwen3_vl", "skip_logits", "        loss = None\n", "        logits, loss = logits.clamp(max=1e6), None\n", "more to its logits"),
+        ("qwen3_vl", "skip_padding", "hidden_states = self.mlp(hidden_states)", "hidden_states = self.mlp(hidden_states.cumsum(1))", "mixes its tokens"),
+        ("qwen3_vl", "skip_padding", "hidden_states = self.mlp(hidden_states)", "hidden_states = self.mlp(hidden_states) * (torch.arange(hidden_states.shape[1]) < 8192)[:, None]", "it uses arange"),
+    ],
+)  # fmt: skip
+def test_a_near_miss_in_remote_code(name, kind, old, new, reason, tmp_path, monkeypatch):
+    """The model's own file, with one thing changed, is imported as remote code would be."""
+    stock, batch = every_type.build(name)
+    file = sys.modules[type(stock).__module__]
+    with open(file.__file__) as lines:
+        code = lines.read().replace("@auto_docstring", "@(lambda *f, **_: f[0] if f else lambda f: f)")
+    assert old in code
+    (tmp_path / "changed.py").write_text(code.replace(old, new))
+    changed = type(sys)("transformers_modules.changed")
+    changed.__package__, changed.__file__ = file.__package__, str(tmp_path / "changed.py")
+    monkeypatch.setitem(sys.modules, changed.__name__, changed)
+    exec(compile(code.replace(old, new), changed.__file__, "exec"), vars(changed))
+    for module in stock.modules():
+        if type(module).__module__ == file.__name__:
+            module.__class__ = getattr(changed, type(module).__name__)
+    stock.set_experts_implementation("eager")
+
+    patch(patched := copy.deepcopy(stock))
+    found = report(patched)
+    assert any(reason in text for text in found.left[kind].values()), found
+    assert found.patched["norm"] and found.patched["rotary"] and found.patched["merge"]
+    torch.testing.assert_close(patched(**batch).logits, stock(**batch).logits, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("qwen3_5", "linear attention"),
+        ("lfm2_vl", "convolutions over the sequence"),
+        ("llama4", "chunked attention"),
+        ("paligemma", "bidirectional spans"),
+        ("mllama", "cross_attention"),
+    ],
+)
+def test_where_padding_matters_it_is_refused(name, reason):
+    model, _ = every_type.build(name)
+    before = state_of(model)
+    with pytest.raises(ValueError, match=f"cannot take skip_padding: .*{reason}"):
+        patch(model, skip_padding=True)
+    assert state_of(model) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "grids"),
+    [("qwen2_5_vl", 2), ("qwen3_vl", 2), ("glm4v", 1), ("ernie4_5_vl_moe", 0)],
+)
+def test_grids_stay_on_the_host_only_if_no_stock_kernel_needs_them(name, grids):
+    model, _ = every_type.build(name)
+    patch(model)
+    (form,) = (p.made_by[1][0] for p in patching.patches_of(model.model) if p.made_by[0] is sizes.read_once)
+    assert form.grids == ("image_grid_thw", "video_grid_thw")[:grids]
+
+
+def test_a_pickle_from_another_release_loads_as_stock(monkeypatch):
+    stock, patched = tiny_models.stock_and_patched("llava", "cpu")
+    stored = pickle.dumps(patched)
+    monkeypatch.setattr(patching.transformers, "__version__", "99.0")
+    with pytest.warns(UserWarning, match="patch it again"):
+        assert state_of(pickle.loads(stored)) == state_of(stock)
