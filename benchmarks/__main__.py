@@ -81,8 +81,11 @@ def script_module(script: str) -> ModuleType:
 
 def run_script(script: str, arguments: argparse.Namespace) -> bool:
     print(f"\n{script} on {report.hardware('cuda')}")
-    results = script_module(script).run(inductor=not arguments.no_inductor)
-    report.write(arguments.output / f"{script}-cuda.json", "cuda", {"cases": results})
+    selection = {"select": arguments.select} if arguments.tables == ["models"] and arguments.select else {}
+    results = script_module(script).run(inductor=not arguments.no_inductor, **selection)
+    report.write(
+        arguments.output / f"{script}-cuda{'-selected' * len(selection)}.json", "cuda", {"cases": results}
+    )
     return not any(result["missed"] for result in results)
 
 
@@ -95,9 +98,9 @@ def main() -> int:
         "sweep": sweep.draw_cases(arguments.seed),
     }
     names = arguments.tables or CHOICES
-    scripts = [
-        n for n in names if n in SCRIPTS and arguments.device == "cuda" and re.search(arguments.select, n)
-    ]
+    scripts = [name for name in names if name in SCRIPTS and arguments.device == "cuda"]
+    if arguments.tables != ["models"]:  # alone, its rows are selected
+        scripts = [name for name in scripts if re.search(arguments.select, name)]
     selected = {
         name: cases
         for name in names

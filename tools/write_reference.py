@@ -24,7 +24,7 @@ PREFACE = """# API reference
 
 <!-- Written by tools/write_reference.py from the docstrings. -->
 
-`patch` and `unpatch` are in `torch_mmops.transformers`, and the rest in `torch_mmops`.
+The first section's functions are in `torch_mmops.transformers`, and the rest in `torch_mmops`.
 [Rules](rules.md) says what holds for every op, and the [glossary](glossary.md) explains the terms."""
 WIDTH = 110
 

@@ -5,7 +5,9 @@ Each variant of each model runs in a process of its own, since Liger-Kernel chan
 
 import importlib.util
 import multiprocessing
+import re
 import statistics
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -13,10 +15,12 @@ from typing import Any, NamedTuple
 
 from benchmarks import report
 from benchmarks.models import steps
-from benchmarks.models.workloads import QWEN2_5, QWEN3, QWEN3_MOE
+from benchmarks.models.configs import GEMMA3, GLM4V, INTERNVL, ONEVISION, QWEN2_5, QWEN3, QWEN3_5, QWEN3_MOE
 
 MOST_SYNCS = 2
 NEW_SHAPES_SLACK = 1.15
+# Of these, only the time with the options has targets.
+OTHER_FAMILIES = ONEVISION, GEMMA3, GLM4V, INTERNVL, QWEN3_5
 
 
 class Row(NamedTuple):
@@ -40,6 +44,7 @@ ROWS = [
     Row(QWEN3_MOE, "sft", 2.1),
     Row(QWEN3_MOE, "prefill", 2.3),
     Row(QWEN3_MOE, "decode", 1.4),
+    *(Row(model, job, 1.3) for model in OTHER_FAMILIES for job in ("sft", "prefill")),
 ]
 COMPILES = [
     *(partial(steps.warm_up, row.model, "compiled", row.job) for row in ROWS if row.compiles),
@@ -50,7 +55,9 @@ COMPILES = [
 def variants_of(row: Row, inductor: bool) -> list[str]:
     if row.job == steps.STATIC_DECODE:
         return ["stock", "ours"] * inductor
-    has_liger = importlib.util.find_spec("liger_kernel") is not None
+    has_liger = (
+        importlib.util.find_spec("liger_kernel") is not None and row.model != ONEVISION
+    )  # it has no patch for that
     return [
         "stock",
         *["liger"] * has_liger,
@@ -70,13 +77,15 @@ def compare(row: Row, by_variant: dict[str, dict[str, Any]]) -> dict[str, Any]:
         )
         ratios = [theirs / own for theirs, own in zip(stock["runs_ms"], measured["runs_ms"], strict=True)]
         measured |= {"ms": statistics.median(measured["runs_ms"]), "speedup": statistics.median(ratios)}
-    is_decode, liger = "decode" in row.job, by_variant.get("liger")
+    is_strict, liger = row.model not in OTHER_FAMILIES, by_variant.get("liger")
+    is_whole = is_strict and "decode" not in row.job
+    slowest = max(ours["ms"], by_variant["no options"]["ms"]) if liger and is_strict else ours["ms"]
     bars = {
         f"{row.speedup:.2f}x stock": ours["speedup"] < row.speedup,
         f"{row.peak_gb} GB": row.peak_gb and ours["peak_gb"] > row.peak_gb,
-        f"{MOST_SYNCS} syncs": not is_decode and ours["syncs"] > MOST_SYNCS,
-        "new shapes": not is_decode and ours["new_shapes_ms"] > NEW_SHAPES_SLACK * ours["ms"],
-        "Liger-Kernel": liger and max(ours["ms"], by_variant["no options"]["ms"]) > liger["ms"],
+        f"{MOST_SYNCS} syncs": is_whole and ours["syncs"] > MOST_SYNCS,
+        "new shapes": is_whole and ours["new_shapes_ms"] > NEW_SHAPES_SLACK * ours["ms"],
+        "Liger-Kernel": liger and slowest > liger["ms"],
     }
     missed = [bar for bar, is_missed in bars.items() if is_missed]
     return {
@@ -95,8 +104,10 @@ def in_new_process(model: str, variant: str, jobs: list[str]) -> dict[str, dict[
         return process.submit(steps.measure, model, variant, jobs).result()
 
 
-def run_model(model: str, inductor: bool) -> Iterator[dict[str, Any]]:
-    rows = {row: variants for row in ROWS if row.model == model and (variants := variants_of(row, inductor))}
+def run_model(model: str, selected: list[Row], inductor: bool) -> Iterator[dict[str, Any]]:
+    rows = {
+        row: variants for row in selected if row.model == model and (variants := variants_of(row, inductor))
+    }
     measured = {
         variant: in_new_process(model, variant, [row.job for row in rows if variant in rows[row]])
         for variant in dict.fromkeys(variant for variants in rows.values() for variant in variants)
@@ -108,7 +119,11 @@ def run_model(model: str, inductor: bool) -> Iterator[dict[str, Any]]:
         yield result
 
 
-def run(inductor: bool) -> list[dict[str, Any]]:
+def run(inductor: bool, select: str = "") -> list[dict[str, Any]]:
+    if not (rows := [row for row in ROWS if re.search(select, f"{row.model} {row.job}")]):
+        sys.exit(f"no whole step matches {select}")
     return [
-        result for model in dict.fromkeys(row.model for row in ROWS) for result in run_model(model, inductor)
+        result
+        for model in dict.fromkeys(row.model for row in rows)
+        for result in run_model(model, rows, inductor)
     ]

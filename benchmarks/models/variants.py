@@ -7,10 +7,11 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from benchmarks.models.workloads import config_of
+from benchmarks.models.configs import GEMMA3, QWEN3_5, config_of
 from torch_mmops.transformers import patch
 
 FLASH = "torch_flash"  # towers make one call for all their images if the name has "flash" in it
+OWN_MASKS = GEMMA3, QWEN3_5  # they keep "sdpa" and their padding: image spans, and linear attention
 
 
 class RealTokens(NamedTuple):
@@ -56,7 +57,7 @@ def build(name: str, variant: str) -> Any:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = transformers.AutoModelForImageTextToText.from_config(config_of(name), dtype=torch.bfloat16)
-    if variant in ("liger", "compiled"):
+    if variant in ("liger", "compiled") and name not in OWN_MASKS:
         transformers.AttentionInterface.register(FLASH, flash_attention)
         transformers.AttentionMaskInterface.register(FLASH, find_real_tokens)
         model.config._attn_implementation = FLASH
@@ -70,7 +71,7 @@ def build(name: str, variant: str) -> Any:
         for layer in *model.get_decoder().layers, *model.model.visual.blocks:
             layer.compile(dynamic=True)
     elif variant != "stock":
-        patch(model, skip_padding=variant == "ours", skip_logits=variant == "ours")
+        patch(model, skip_padding=variant == "ours" and name not in OWN_MASKS, skip_logits=variant == "ours")
     return model
 
 

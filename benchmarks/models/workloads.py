@@ -1,79 +1,23 @@
-"""The models, and batches as a data loader gives them: each with its own image sizes and lengths."""
+"""Batches as a data loader gives them: each with its own image sizes and lengths."""
 
 import random
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from benchmarks import experts
+from benchmarks.models.configs import END, IMAGE, PAD, START, VIDEO
 
-QWEN3, QWEN2_5, QWEN3_MOE = "Qwen3-VL-2B", "Qwen2.5-VL-3B", "Qwen3-VL-30B-A3B/4"
-PAD, START, END, IMAGE, VIDEO = 151643, 151652, 151653, 151655, 151656
 IGNORED = -100
 ROWS = {"sft": 4, "prefill": 8, "video": 1, "chat": 1}  # with 8 chats, stock training overflows 80 GB
-
-
-def config_of(name: str) -> Any:
-    """The MoE model has a quarter of the depth of both its halves."""
-    rope = {
-        "rope_type": "default",
-        "rope_theta": 1e6,
-        "mrope_section": [16, 24, 24] if name == QWEN2_5 else [24, 20, 20],
-    }
-    text: dict[str, Any] = {
-        "vocab_size": 151936,
-        "hidden_size": 2048,
-        "rope_parameters": rope,
-        "num_attention_heads": 16,
-    }
-    vision: dict[str, Any] = {"num_heads": 16, "out_hidden_size": 2048}
-    if name == QWEN2_5:
-        kind = transformers.Qwen2_5_VLConfig
-        text |= {"num_hidden_layers": 36, "intermediate_size": 11008, "num_key_value_heads": 2}
-        vision |= {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "tokens_per_second": 2}
-    elif name == QWEN3:
-        kind = transformers.Qwen3VLConfig
-        text |= {
-            "num_hidden_layers": 28,
-            "intermediate_size": 6144,
-            "num_key_value_heads": 8,
-            "head_dim": 128,
-        }
-        vision |= {
-            "depth": 24,
-            "hidden_size": 1024,
-            "intermediate_size": 4096,
-            "deepstack_visual_indexes": [5, 11, 17],
-        }
-    else:
-        kind = transformers.Qwen3VLMoeConfig
-        text |= experts.WIDTHS | {
-            "num_hidden_layers": 12,
-            "num_attention_heads": 32,
-            "num_key_value_heads": 4,
-            "head_dim": 128,
-        }
-        vision |= {
-            "depth": 7,
-            "hidden_size": 1152,
-            "intermediate_size": 4304,
-            "deepstack_visual_indexes": [2, 4, 6],
-        }
-    tokens = {
-        "image_token_id": IMAGE,
-        "video_token_id": VIDEO,
-        "vision_start_token_id": START,
-        "vision_end_token_id": END,
-    }
-    return kind(text_config=text, vision_config=vision, tie_word_embeddings=name != QWEN3_MOE, **tokens)
+# For models that take square tiles: the tokens of one, and the most tiles that an image has.
+TILES = {"gemma3": (256, 1), "internvl": (256, 3), "llava_onevision": (27 * 27 + 27 * 28, 1)}
 
 
 class _Draw:
-    def __init__(self, seed: int) -> None:
-        self.random, self.grids = random.Random(seed), []
+    def __init__(self, model_type: str, seed: int) -> None:
+        self.model_type, self.random, self.grids, self.tiles = model_type, random.Random(seed), [], 0
 
     def words(self, count: int) -> list[int]:
         return [self.random.randrange(1000, 100_000) for _ in range(count)]
@@ -82,6 +26,10 @@ class _Draw:
         return self.words(self.random.randint(least, most))
 
     def image(self) -> list[int]:
+        if self.model_type in TILES:
+            tokens, most = TILES[self.model_type]
+            self.tiles += (count := self.random.randint(1, most))
+            return [START, *[IMAGE] * (tokens * count), END]
         height, width = self.random.randint(12, 28), self.random.randint(12, 28)
         self.grids.append((1, 2 * height, 2 * width))
         return [START, *[IMAGE] * (height * width), END]
@@ -103,21 +51,36 @@ class _Draw:
         return torch.tensor(prompt + answer), torch.tensor([IGNORED] * len(prompt) + answer)
 
 
+def _images(config: Any, draw: _Draw, ids: Tensor, job: str, generator: torch.Generator) -> dict[str, Any]:
+    def pixels(*shape: int) -> Tensor:
+        return torch.randn(shape, device=ids.device, generator=generator)
+
+    types = (ids == IMAGE).int() + 2 * (ids == VIDEO).int()
+    if draw.grids:
+        grids = torch.tensor(draw.grids)
+        names = (
+            ("pixel_values_videos", "video_grid_thw")
+            if job == "video"
+            else ("pixel_values", "image_grid_thw")
+        )
+        patches = pixels(int(grids.prod(1).sum()), 6 * config.vision_config.patch_size**2)
+        return {"mm_token_type_ids": types, names[0]: patches, names[1]: grids.to(ids.device)}
+    side = config.vision_config.image_size
+    side = side if isinstance(side, int) else side[0]
+    if config.model_type == "llava_onevision":  # the whole image, and its one tile
+        sizes = torch.full((draw.tiles, 2), side, device=ids.device)
+        return {"pixel_values": pixels(draw.tiles, 2, 3, side, side).bfloat16(), "image_sizes": sizes}
+    tiles = {"pixel_values": pixels(draw.tiles, 3, side, side).bfloat16()}
+    return tiles | {"token_type_ids": types} if config.model_type == "gemma3" else tiles
+
+
 def draw_batch(config: Any, job: str, seed: int, device: str = "cuda") -> dict[str, Any]:
     """Chats to train on are padded on the right, and prompts on the left."""
-    draw = _Draw(seed)
+    draw = _Draw(config.model_type, seed)
     tokens, labels = zip(*(draw.row(job) for _ in range(ROWS[job])), strict=True)
     ids = pad_sequence(list(tokens), True, PAD, "right" if job == "sft" else "left").to(device)
-    grids = torch.tensor(draw.grids)
-    shape = int(grids.prod(1).sum()), 6 * config.vision_config.patch_size**2
-    pixels = torch.randn(shape, device=device, generator=torch.Generator(device).manual_seed(seed))
-    batch = {
-        "input_ids": ids,
-        "attention_mask": (ids != PAD).long(),
-        "mm_token_type_ids": (ids == IMAGE).int() + 2 * (ids == VIDEO).int(),
-        "pixel_values_videos" if job == "video" else "pixel_values": pixels,
-        "video_grid_thw" if job == "video" else "image_grid_thw": grids.to(device),
-    }
+    batch = {"input_ids": ids, "attention_mask": (ids != PAD).long()}
+    batch |= _images(config, draw, ids, job, torch.Generator(device).manual_seed(seed))
     if job == "sft":
         return batch | {"labels": pad_sequence(list(labels), True, IGNORED).to(device), "use_cache": False}
     return batch | {"logits_to_keep": 1}

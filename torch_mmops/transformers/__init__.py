@@ -15,7 +15,7 @@ from torch_mmops.transformers.patches import KINDS, Foreign, Patch, Unfit
 from torch_mmops.transformers.patching import is_current, patches_of, set_patches
 from torch_mmops.transformers.reports import Report, grouped
 
-__all__ = ["Report", "patch", "register", "report", "unpatch"]
+__all__ = ["patch", "register", "report", "unpatch"]
 
 
 def _kinds(names: Collection[str]) -> set[str]:
