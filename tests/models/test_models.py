@@ -150,6 +150,7 @@ def test_the_merge_makes_no_sync(name, cuda):
     batch = tiny_models.batch(name, cuda, torch.bfloat16, video=False)
     images = {key: value for key, value in batch.items() if key in ("pixel_values", "image_grid_thw")}
     features = model.get_image_features(**images, return_dict=True)
+    images |= {key: value.cpu() for key, value in images.items() if "grid" in key}  # or it would be read
     model.get_image_features = lambda *args, **kwargs: features
     rows, length = batch["input_ids"].shape
     positions = torch.arange(length, device=cuda).expand(rows, -1)

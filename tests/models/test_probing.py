@@ -4,6 +4,7 @@ import contextlib
 import copy
 import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -54,6 +55,75 @@ def test_no_weight_hook_or_random_state_is_touched(name):
         assert report(model).left == expected.left
     assert not calls and torch.equal(torch.get_rng_state(), before[0])
     assert (state_of(model), model.config.to_dict()) == before[1:]
+
+
+class Counting(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.counts, self.log = inner, SimpleNamespace(calls=0), {"rows": []}
+
+    def forward(self, x):
+        self.counts.calls += 1
+        self.log["rows"].append(len(x))
+        return self.inner(x)
+
+
+def test_a_twin_keeps_its_own_records():
+    model, _ = every_type.build("llama")
+    counting = model.model.layers[0].mlp = Counting(model.model.layers[0].mlp)
+    assert report(model).left["skip_padding"] == {"model": "it fits, but was not asked for"}
+    assert (counting.counts.calls, counting.log) == (0, {"rows": []})
+
+
+class Mixing(nn.Module):
+    def __init__(self, layer_idx):
+        super().__init__()
+        self.layer_idx = layer_idx
+
+    def forward(self, x):
+        return x.cumsum(1) if self.layer_idx == 2 else x
+
+
+def test_a_layer_that_goes_by_its_index_is_probed():
+    model = tiny_models.model("llava", "cpu")
+    for i, layer in enumerate(model.get_decoder().layers):
+        layer.mlp = Mixing(i)
+    with pytest.raises(ValueError, match="something other than attention mixes its tokens"):
+        patch(model, skip_padding=True)
+
+
+class Builtin(nn.Module):
+    forward = pixel_shuffle = staticmethod(torch.relu)
+    rope_type = None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Builtin,
+        lambda: nn.LazyLinear(2),
+        lambda: nn.LazyBatchNorm1d(),
+        lambda: torch.jit.trace(nn.Linear(1, 1), torch.ones(1)),
+    ],
+)
+def test_any_module_may_be_in_a_model(make):
+    stock, batch = every_type.build("llama")
+    model = copy.deepcopy(stock)
+    model.model.layers[0].extra = make()
+    patch(model)
+    assert len(report(model).patched["norm"]) == 5
+    torch.testing.assert_close(model(**batch).logits, stock(**batch).logits)
+
+
+def test_rows_that_are_not_packed_keep_stocks_mask():
+    model, batch = every_type.build("llama")
+    patch(model)
+    masks, attention = [], model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    model(batch["input_ids"], use_cache=False)
+    assert masks == [None]
 
 
 def test_the_callers_modes_do_not_matter():

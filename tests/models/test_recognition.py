@@ -49,6 +49,11 @@ class NormOfChannels(Norm):
         return (x * (x.float().pow(2).mean(1, keepdim=True) + self.tiny).rsqrt() * self.gamma).to(x.dtype)
 
 
+class NormOfImages(Norm):
+    def forward(self, x):
+        return (x * (x.float().pow(2).mean(3, keepdim=True) + self.tiny).rsqrt() * self.gamma).to(x.dtype)
+
+
 class NormOfShortRows(Norm):
     def forward(self, x):
         return super().forward(x) if x.shape[1] < 4096 else x
@@ -93,6 +98,49 @@ class SwappedMlp(FusedMlp):
     def forward(self, x):
         up, gate = self.both(x).chunk(2, -1)
         return self.drop(self.out(self.act(gate) * up))
+
+
+class MlpWithBias(Mlp):
+    def forward(self, x):
+        return super().forward(x), None
+
+
+class MlpThatKeeps(Mlp):
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+class MlpThatLooks(Mlp):
+    def forward(self, x):
+        return super().forward(x) * getattr(self.b, "scale", 1.0)
+
+
+class MlpWithOptions(Mlp):
+    def __init__(self):
+        super().__init__()
+        self.options = {"scale": 1.0}
+
+    def forward(self, x):
+        return super().forward(x) * self.options["scale"]
+
+
+class MlpForTraining(Mlp):
+    def forward(self, x):
+        return super().forward(x) if torch.is_grad_enabled() else x
+
+
+class MlpPastAutocast(Mlp):
+    def forward(self, x):
+        return super().forward(x).to(x.dtype)
+
+
+SCALE = 1.0
+
+
+class ScaledMlp(Mlp):
+    def forward(self, x):
+        return super().forward(x) * SCALE
 
 
 def spin(x, cos, sin):
@@ -182,6 +230,13 @@ def test_the_names_do_not_matter(cls, op, device):
         (ClampedMlp, "mlp", "it uses clamp, which a gated MLP does not"),
         (ResidualMlp, "mlp", "its results are not those of a gated MLP"),
         (SwappedMlp, "mlp", "its results are not those of a gated MLP"),
+        (NormOfImages, "norm", "it cannot be probed (IndexError"),
+        (MlpWithBias, "mlp", "its results are not those of a gated MLP"),
+        (MlpThatKeeps, "mlp", "its forward changes an object"),
+        (MlpThatLooks, "mlp", "it uses getattr"),
+        (MlpWithOptions, "mlp", "it reads options, which may change unseen"),
+        (MlpForTraining, "mlp", "it branches on torch.is_grad_enabled()"),
+        (MlpPastAutocast, "mlp", "its results are not those of a gated MLP"),
         (TurnsBack, "rotary", "the results of its spin_back are not those of a rotary embedding"),
         (TurnsSome, "rotary", "the results of its spin_some are not those of a rotary embedding"),
     ],
@@ -209,6 +264,14 @@ def test_a_helper_that_is_replaced_later_wins_in_a_copy_too(monkeypatch):
     monkeypatch.setitem(globals(), "spin", spin_back)
     for module in patched, copy.deepcopy(patched):
         assert_patched(TurnsBack(), module, None)
+
+
+def test_a_constant_that_is_changed_later_wins(monkeypatch):
+    stock = ScaledMlp()
+    patch(patched := copy.deepcopy(stock))
+    assert_patched(stock, patched, "gated_activation")
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    assert_patched(stock, patched, None)
 
 
 def test_code_without_source():

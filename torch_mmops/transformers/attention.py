@@ -33,11 +33,19 @@ class Sequences(NamedTuple):
     slots: Tensor | None = None
     """If padding was dropped: `[B, S]`, the token at each place of the padded batch, or -1."""
     is_causal: bool = True
+    lengths: list[int] | None = None
+    """If the host knows them."""
 
     @classmethod
     def of_lengths(cls, lengths: list[int], device: torch.device, **fields: Any) -> "Sequences":
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
-        return cls(offsets.to(device, non_blocking=True), max(lengths), **fields)
+        return cls(offsets.to(device, non_blocking=True), max(lengths), lengths=lengths, **fields)
+
+
+def needs_static_shapes() -> bool:
+    return torch.compiler.is_compiling() or (
+        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    )
 
 
 def is_sdpa(config: Any) -> bool:
@@ -79,7 +87,7 @@ def _attend(
     """All are `[tokens, heads, D]`, and `k` and `v` may have fewer heads."""
     if q.dtype != v.dtype:  # under autocast, which would cast them for `scaled_dot_product_attention`
         q, k = q.to(v.dtype), k.to(v.dtype)
-    offsets, longest, _, is_causal = sequences
+    offsets, longest, is_causal = sequences.offsets, sequences.longest, sequences.is_causal
     if _fits_flash(q, v):
         return _flash_forward(
             q, k, v, offsets, offsets, longest, longest, dropout, is_causal, False, scale=scale
@@ -93,7 +101,10 @@ def _attend(
         owners = torch.ops.mmops._segment_ids(offsets, q.shape[0])
         mask = owners[:, None] == owners
         return attention(*heads, mask.tril() if is_causal else mask)[0].transpose(0, 1)
-    lengths = offsets.diff().tolist()
+    lengths = sequences.lengths or offsets.diff().tolist()
+    if len(set(lengths)) == 1:  # they make a batch
+        batch = (tensor.unflatten(0, (len(lengths), -1)).transpose(1, 2) for tensor in (q, k, v))
+        return attention(*batch, is_causal=is_causal).transpose(1, 2).flatten(0, 1)
     parts = zip(*(tensor.split(lengths, 2) for tensor in heads), strict=True)
     return torch.cat([attention(*part, is_causal=is_causal)[0].transpose(0, 1) for part in parts])
 
@@ -173,11 +184,15 @@ def drops_out(attention: Any) -> bool:
 
 def take_sequences(layers: Any, name: str, is_causal: bool) -> bool:
     """Whether the attention of each layer, which has that name there, can get `Sequences` now."""
-    modules = (layer._modules.get(name) for layer in layers)
-    return all(
-        is_in_force(m, over_sequences) and getattr(m, "is_causal", True) == is_causal and not drops_out(m)
-        for m in modules
-    )
+
+    def takes(module: Any) -> bool:
+        is_plain = (
+            getattr(module, "sliding_window", None) is None
+            and getattr(module, "is_causal", True) == is_causal
+        )
+        return is_in_force(module, over_sequences) and is_plain and not drops_out(module)
+
+    return all(takes(layer._modules.get(name)) for layer in layers)
 
 
 def stack_of(model: nn.Module) -> tuple[str, str]:

@@ -3,6 +3,7 @@
 Attention must be all that mixes their tokens, and `position_ids` all that says where a token is.
 """
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
-from torch_mmops.transformers import attention, padding, probe, rotary, source, twins
+from torch_mmops.transformers import attention, padding, probe, purity, rotary, source, twins
 from torch_mmops.transformers.patches import Foreign, Found, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
 
@@ -40,11 +41,7 @@ def _check_structure(model: Any) -> None:
     if not getattr(config, "is_causal", True):
         raise Unfit("its attention is not causal")
     for module in model.modules():
-        kinds = vars(module).get("rope_type", "")
-        if any(
-            "dynamic" in k or k == "longrope"
-            for k in (kinds.values() if isinstance(kinds, dict) else [kinds])
-        ):
+        if re.search("dynamic|longrope", str(vars(module).get("rope_type"))):
             raise Unfit("its rotary frequencies depend on the padded length")
         if isinstance(module, nn.Conv1d):
             raise Unfit(f"it has layers of {_LAYERS['conv']}")
@@ -84,7 +81,7 @@ def _trials(twin: Any) -> Iterator[probe.Trial]:
 
     def real(is_real: Tensor, **arguments: Any) -> list[Tensor]:
         out = twin(input_ids=ids, **arguments)
-        caches = [value for value in out.values() if isinstance(value, Cache)]
+        caches: list[Any] = [value for value in out.values() if isinstance(value, Cache)]
         held = [part for cache in caches for part in (cache.layers[0].keys, cache.layers[0].values)]
         return [tensor[is_real] for tensor in (out[0], *(part.transpose(1, 2) for part in held))]
 
@@ -112,7 +109,7 @@ def _prove(model: nn.Module, form: padding.Form) -> None:
         ]
         with probe.patched([*placed, (twin, padding.packed(form)), (twin, padding.unpadded(form))]):
             if not attention.take_sequences(layers, form.attention, is_causal=True):
-                raise Unfit("its attention is not causal")
+                raise Unfit("its attention has a window, or is not causal")
             try:
                 results = [trial() for trial in trials]
             except (AttributeError, TypeError) as error:
@@ -122,7 +119,7 @@ def _prove(model: nn.Module, form: padding.Form) -> None:
 
 
 def _without_indices(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    with probe.Vocabulary(_WHAT, banned={"arange"}):
+    with purity.Vocabulary(_WHAT, banned={"arange"}):
         return forward(*args, **kwargs)
 
 

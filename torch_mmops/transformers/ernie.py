@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import torch_mmops as mm
 from torch_mmops.transformers import experts, probe, source, twins
-from torch_mmops.transformers.padding import needs_static_shapes
+from torch_mmops.transformers.attention import needs_static_shapes
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name, is_in_force, own_class
 

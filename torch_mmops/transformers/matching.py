@@ -63,21 +63,16 @@ def _checked(module: nn.Module, outcome: Patch | Unfit) -> Patch | Unfit:
     if isinstance(outcome, Unfit):
         return outcome
     own = patching.own_class(module)
-    known = [link for method in outcome.knows for link in source.reach(own, method).links]
-    copied = [
-        (own, name, getattr(own, name)) for name in (*outcome.edits, *["forward"] * bool(outcome.calls))
-    ]
     try:
-        source.check_authors(own, known + copied)
-        for name in {*outcome.wraps, *(name for holder, name, _ in known + copied if holder is own)}:
-            if name in vars(module) and (other := wrappers.replacement(module, name)) is not None:
+        links = [link for link in patching.assumptions(own, outcome) if isinstance(link[0], type)]
+        source.check_authors(own, links)
+        for name in vars(module).keys() & {*outcome.wraps, *(name for _, name, _ in links)}:
+            if (other := wrappers.replacement(module, name)) is not None:
                 raise Foreign(
                     f"its {name} has been replaced, by {getattr(other, '__module__', None) or other}"
                 )
-        if copied:
-            patching.subclass(own, (outcome,))
-    except Unfit as unfit:
-        return unfit.with_traceback(None)
+    except Exception as error:
+        return Unfit.of(error)
     return outcome
 
 
@@ -90,8 +85,8 @@ def _recognised(module: nn.Module) -> Iterator[Finding]:
     for kind, recognise in recognisers + [(kind, partial(registry.recognise, kind)) for kind in users]:
         try:
             found = list(recognise(module))
-        except Unfit as unfit:
-            found = [(module, unfit.with_traceback(None))]
+        except Exception as error:  # a module may be anything
+            found = [(module, Unfit.of(error))]
         yield from (Finding(part, kind, _checked(part, outcome)) for part, outcome in found)
 
 

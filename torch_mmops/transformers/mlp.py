@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 import torch_mmops as mm
-from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
 from torch_mmops.transformers.wrappers import is_distributed, is_plain, is_plain_linear
@@ -139,13 +139,13 @@ def _prove(mlp: nn.Module) -> Patch:
         raise Unfit(f"it has more parts than {_WHAT}")
     if others and not known and "act" in others[0]:
         raise Unfit(f"we have no kernel for its activation, {type(parts[others[0]]).__name__}")
-    probe.check_branches(source.reach(own_class(mlp)))
+    purity.check(mlp)
     twin = twins.twin(mlp, lambda part: None if own_class(part) in (*_ACTIVATIONS, nn.GELU) else twins.Bend())
     twin._modules.update({name: twins.Projection(*sizes) for name, sizes in widths.items()})
     roles = list(_roles(widths))
     x = twins.draw(2, 3, widths[roles[0][0]][0])
     for is_training in True, False:
-        with probe.Vocabulary(_WHAT, _OPS):
+        with purity.Vocabulary(_WHAT, _OPS):
             twin.train(is_training)(x)
 
     def trial(x: Tensor, is_training: bool) -> list[Tensor]:
@@ -157,7 +157,12 @@ def _prove(mlp: nn.Module) -> Patch:
         for tail in permutations([*others, down])
         if widths[gate][0] == x.shape[-1] and len(widths) == (3 if up else 2)
     )
-    trials = [partial(trial, x, True), partial(trial, 64 * x[0], False), partial(trial, x.bfloat16(), False)]
+    trials: list[probe.Trial] = [
+        partial(trial, x, True),
+        partial(trial, 64 * x[0], False),
+        partial(trial, x.bfloat16(), False),
+        partial(probe.observe, probe.under_autocast(twin.__call__), x),
+    ]
     return probe.choose(_WHAT, twin, map(gated, forms), trials)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
 from torch_mmops.transformers.wrappers import is_distributed
@@ -64,12 +64,12 @@ def _prove(norm: nn.Module) -> Patch:
     shapes = [twins.shape_of(weight) for weight in weights.values()]
     if len(shapes) > 1 or any(len(shape) != 1 or shape == (1,) for shape in shapes):
         raise Unfit(f"its weights ({', '.join(weights)}) are not those of {_WHAT}")
-    probe.check_branches(source.reach(own))
+    purity.check(norm)
     twin, width = twins.twin(norm, sizes={0: _ANY_WIDTH}), (shapes[0][0] if shapes else 0) or _ANY_WIDTH
     is_gated = len(source.method_parameters(own)) == 2
     x, gates = twins.draw(2, 3, 2, width) + 1, [twins.draw(2, 3, 2, width)] * is_gated
     for is_training in True, False:
-        with probe.Vocabulary(_WHAT, _OPS):
+        with purity.Vocabulary(_WHAT, _OPS):
             twin.train(is_training)(x, *gates)
 
     def trial(scale: float, dtype: torch.dtype, weight_dtype: torch.dtype, is_training: bool) -> list[Tensor]:
@@ -77,8 +77,11 @@ def _prove(norm: nn.Module) -> Patch:
         return probe.observe(twin.train(is_training).to(weight_dtype), *inputs, weights=twin.parameters())
 
     single, half = torch.float32, torch.bfloat16
-    trials = [partial(trial, scale, single, single, scale == 1) for scale in (1, 2**-12, 2**12)]
+    trials: list[probe.Trial] = [
+        partial(trial, scale, single, single, scale == 1) for scale in (1, 2**-12, 2**12)
+    ]
     trials += [partial(trial, 1, *dtypes, False) for dtypes in ((half, single), (single, half), (half, half))]
+    trials += [lambda: probe.observe(twin.float(), *(tensor[0] for tensor in (x, *gates)))]  # another rank
     settings = twins.settings(norm)
     epsilons = [setting for setting in settings if len(setting[0]) == 1 and isinstance(setting[1], float)]
     forms = (

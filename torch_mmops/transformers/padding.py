@@ -63,15 +63,9 @@ def with_lengths(mask: Tensor, counts: Tensor) -> Tensor:
     return mask
 
 
-def needs_static_shapes() -> bool:
-    return torch.compiler.is_compiling() or (
-        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    )
-
-
 def is_prefill(kwargs: dict[str, Any]) -> bool:
     """Whether a call runs eagerly, on nothing or on an empty cache that will grow."""
-    if needs_static_shapes():
+    if attention.needs_static_shapes():
         return False
     cache = attention.cache_in(kwargs)
     return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
@@ -103,7 +97,9 @@ def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs
             rows = positions.cpu().expand(embeds.shape[0], -1)
             starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
             lengths = starts.diff(append=starts.new_tensor([rows.numel()])).tolist()
-            return Sequences.of_lengths(lengths, embeds.device)
+            if len(lengths) > len(rows):
+                return Sequences.of_lengths(lengths, embeds.device)
+            arguments["position_ids"] = None  # or stock would look again
     return stock(attention_mask=attention_mask, **arguments)
 
 

@@ -19,6 +19,14 @@ Parameters = ParamSpec("Parameters")
 class Unfit(Exception):
     """Why a module is left as it is."""
 
+    @staticmethod
+    def of(error: Exception) -> "Unfit":
+        """It has no traceback, whose frames would hold the module."""
+        if isinstance(error, Unfit):
+            return type(error)(*error.args)
+        first_line = str(error).partition("\n")[0]
+        return Unfit(f"it cannot be probed ({type(error).__name__}: {first_line})")
+
 
 class Foreign(Unfit):
     """Another tool has made the module its own. `patch` warns of this."""

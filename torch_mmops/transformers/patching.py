@@ -89,13 +89,18 @@ def subclass(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
     return _SUBCLASSES[own, patches]
 
 
+def assumptions(own: Any, patch: Patch) -> tuple[Link, ...]:
+    """It raises if the class cannot take the patch."""
+    return subclass(own, (patch,))._mmops_assumptions  # type: ignore[attr-defined]
+
+
 def _methods(own: Any, patches: tuple[Patch, ...]) -> tuple[dict[str, Method], tuple[Link, ...]]:
     """Also returns what they assume. Of the patches that wrap one method, the later is the outer."""
     calls = {name: make for patch in patches for name, make in patch.calls.items()}
     edits = {name: edit for patch in patches for name, edit in patch.edits.items()}
     links = [link for patch in patches for name in patch.knows for link in source.reach(own, name).links]
     methods: dict[str, Method] = {}
-    for name in dict.fromkeys([*edits, *["forward"] * bool(calls)]):
+    for name in {*edits, "forward"} if calls else edits:
         links.append((own, name, getattr(own, name)))
         methods[name] = source.rebuilt(getattr(own, name), calls, edits.get(name), links)
     for patch in patches:
@@ -105,7 +110,7 @@ def _methods(own: Any, patches: tuple[Patch, ...]) -> tuple[dict[str, Method], t
 
 
 def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
-    methods, assumptions = _methods(own, patches)
+    methods, links = _methods(own, patches)
 
     @functools.wraps(own.__init__)
     def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -113,7 +118,7 @@ def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         own.__init__(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
-        kept = patches if hold(assumptions) else ()
+        kept = patches if hold(links) else ()
         return (_new, (own, kept, transformers.__version__), *own.__reduce_ex__(self, 2)[2:])
 
     # Wrap policies, `_no_split_modules`, `save_pretrained` and output capturing go by the class's names.
@@ -127,9 +132,9 @@ def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         "_mmops_recipes": tuple(patch.made_by[0] for patch in patches),
         "_mmops_own_class": own,
         "_mmops_parameters": source.method_parameters(own),
-        "_mmops_assumptions": assumptions,
+        "_mmops_assumptions": links,
     }
-    namespace |= {name: _guarded(function, own, name, assumptions) for name, function in methods.items()}
+    namespace |= {name: _guarded(function, own, name, links) for name, function in methods.items()}
     cls: Any = type(own.__name__, (own,), namespace)
     cls._mmops_subclass = cls
     return cls
@@ -140,12 +145,12 @@ def _looked_up(cls: type, name: str) -> Method:
     return lambda *args, **kwargs: getattr(cls, name)(*args, **kwargs)
 
 
-def _guarded(function: Method, own: type, name: str, assumptions: Iterable[Link]) -> Method:
-    """`function` while the assumptions hold. It has stock's signature, which `generate` inspects."""
+def _guarded(function: Method, own: type, name: str, links: Iterable[Link]) -> Method:
+    """`function` while the links hold. It has stock's signature, which `generate` inspects."""
 
     @functools.wraps(getattr(own, name))
     def method(*args: Any, **kwargs: Any) -> Any:
-        return (function if hold(assumptions) else getattr(own, name))(*args, **kwargs)
+        return (function if hold(links) else getattr(own, name))(*args, **kwargs)
 
     return method
 

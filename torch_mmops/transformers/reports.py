@@ -36,7 +36,9 @@ class Report:
             kind = kind if isinstance(outcome, Unfit) else outcome.kinds[0]
             if isinstance(outcome, Unfit):
                 report.left[kind][names[module]] = str(outcome)
-            elif outcome not in patches_of(module) or not is_current(module):
+            elif not is_current(module):
+                report.left[kind][names[module]] = "its code has changed since the patch"
+            elif outcome not in patches_of(module):
                 report.left[kind][names[module]] = "it fits, but was not asked for"
             elif names[module] not in report.patched[kind]:
                 report.patched[kind].append(names[module])

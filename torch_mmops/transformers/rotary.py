@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers import probe, source, twins
+from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
 from torch_mmops.transformers.wrappers import is_distributed
@@ -125,7 +125,7 @@ def _calls(function: Method) -> Iterator[tuple[tuple[int, int], list[Tensor], di
 def _prove(holder: Any, name: str) -> Patch:
     """A call of ranks for which no form is proved takes stock's path."""
     function = getattr(holder, name)
-    probe.check_branches(source.reach(holder, name))
+    purity.check_code(source.reach(holder, name))
     trials: dict[tuple[int, int], list[Any]] = {}
     for ranks, tensors, options in _calls(function):
         with suppress(RuntimeError, IndexError):  # it does not take those shapes
@@ -145,7 +145,7 @@ def _prove(holder: Any, name: str) -> Patch:
     choices = ("halves", "neighbours", "sorted"), ("channel", "pair", "front"), axes, (True, False)
     candidates, forms = [Form(*fields) for fields in product(*choices)], []
     for ranks, ((tensors, options, _), *_) in trials.items():
-        with probe.Vocabulary(_WHAT, _OPS):
+        with purity.Vocabulary(_WHAT, _OPS):
             function(*tensors, **options)
         if form := next((form for form in candidates if fits(ranks, form)), None):
             forms.append((ranks, form))

@@ -12,17 +12,19 @@ from contextlib import suppress
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 from torch_mmops.transformers.patches import Foreign, Method, Unfit
 
 Link = tuple[Any, str, Any]  # a class or a Python module, an attribute of it, and its value
+PLAIN = bool, int, float, str, type(None), torch.dtype
 _CODE = FunctionType, staticmethod, property
 _TRUSTED = {"torch", "transformers", "kernels"}
 
 
 class Reach(NamedTuple):
-    """A method, with the methods of its class and the functions of its file that it may call."""
+    """A method, with the methods of its class and the functions and constants of its file that it uses."""
 
     functions: list[Any]
     links: list[Link]
@@ -68,7 +70,9 @@ def names_in(function: Any) -> frozenset[str]:
 @functools.cache
 def parameters(function: Any) -> dict[str, Any]:
     """The named ones, with their defaults."""
-    found = inspect.signature(innermost(function)).parameters.values()
+    if not isinstance(function := innermost(function), FunctionType):
+        return {}
+    found = inspect.signature(function).parameters.values()
     return {p.name: p.default for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
 
 
@@ -115,7 +119,11 @@ def reach(holder: Any, name: str = "forward") -> Reach:
             links += [
                 (base, link_name, getattr(base, link_name)) for base in bases if link_name in vars(base)
             ]
-        links += [link for link in globals_of(function) if _is_beside(link[2], function)]
+        links += [
+            link
+            for link in globals_of(function)
+            if isinstance(link[2], PLAIN) or _is_beside(link[2], function)
+        ]
         found.links.extend(link for link in links if link not in found.links)
     return found
 
@@ -123,7 +131,7 @@ def reach(holder: Any, name: str = "forward") -> Reach:
 def _authors(function: Any) -> Iterator[str]:
     """The modules that define `function` and what it wraps. `functools.wraps` makes `__module__` lie."""
     function = function.fget if isinstance(function, property) else function
-    while function is not None:
+    while callable(function):
         yield getattr(function, "__globals__", {}).get("__name__") or type(function).__module__
         function = getattr(function, "__wrapped__", None)
 

@@ -4,7 +4,9 @@ Of the module's tensors only the shapes are read, so it may be on the meta devic
 quantized. A projection of any size is stood in for by a cheap one.
 """
 
+import ast
 import copy
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +26,7 @@ Settings = tuple[tuple[tuple[str, ...], Any], ...]  # paths of attributes, and t
 TOKENS = 32  # the rows of a twin's embeddings
 _RANK, _MOST_ELEMENTS = 16, 2**23
 _WRAPPED = "base_layer", "original_module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod"
-_PLAIN = bool, int, float, str, type(None), torch.dtype
+_INDEX = "layer_idx"
 _BOOKKEEPING = {*vars(nn.Module())}
 
 
@@ -97,21 +99,21 @@ def _attributes(holder: Any, names: set[str], path: tuple[str, ...]) -> Iterator
             yield (*path, name), value
 
 
-def _read_by(module: nn.Module, method: str) -> dict[tuple[str, ...], Any]:
+def read_by(module: nn.Module, method: str = "forward") -> dict[tuple[str, ...], Any]:
     """The attributes, of the module and of its config, that the method may read."""
     own = own_class(module)
     names = source.reach(own, method).names
     defaults = {
-        (name,): value for name in sorted(names) if isinstance(value := getattr(own, name, own), _PLAIN)
+        (name,): value for name in sorted(names) if isinstance(value := getattr(own, name, own), source.PLAIN)
     }
     return defaults | dict(_attributes(module, names, ()))
 
 
 def settings(module: nn.Module, method: str = "forward") -> Settings:
     """Those that are plain values or functions."""
-    found = _read_by(module, method).items()
+    found = read_by(module, method).items()
     return tuple(
-        (path, value) for path, value in found if isinstance(value, _PLAIN) or inspect.isroutine(value)
+        (path, value) for path, value in found if isinstance(value, source.PLAIN) or inspect.isroutine(value)
     )
 
 
@@ -125,6 +127,19 @@ def still_has(module: nn.Module, expected: Settings) -> bool:
     return True
 
 
+@functools.cache
+def _computes_with_index(function: Any) -> bool:
+    """Most layers only hand their index to the cache."""
+    nodes = list(ast.walk(source.tree(function)))
+    handed = [
+        arg
+        for node in nodes
+        if isinstance(node, ast.Call)
+        for arg in (*node.args, *(k.value for k in node.keywords))
+    ]
+    return any(getattr(node, "attr", None) == _INDEX and node not in handed for node in nodes)
+
+
 def fingerprint(module: nn.Module, method: str = "forward", is_deep: bool = True) -> Any:
     """Equal for modules whose twins would behave alike."""
     module = unwrapped(module)
@@ -132,7 +147,10 @@ def fingerprint(module: nn.Module, method: str = "forward", is_deep: bool = True
         return sizes
     own = own_class(module)
     code = tuple(value for _, _, value in source.reach(own, method).links)
-    values = repr([item for item in _read_by(module, method).items() if "layer_idx" not in item[0]])
+    read = read_by(module, method)
+    if (_INDEX,) in read and not any(map(_computes_with_index, source.reach(own, method).functions)):
+        del read[_INDEX,]
+    values = repr(read)
     shapes = tuple((name, shape_of(tensor)) for name, tensor in tensors(module).items())
     parts = {name: fingerprint(child) if is_deep else type(child) for name, child in children(module).items()}
     distinct = dict.fromkeys(parts.values()) if isinstance(module, nn.ModuleList) else parts.items()
@@ -148,6 +166,20 @@ def _plain_config(config: PreTrainedConfig) -> PreTrainedConfig:
             vars(config)[name] = False
     vars(config).update(_attn_implementation_internal="sdpa", _experts_implementation_internal="eager")
     return config
+
+
+def _apart(value: Any, depth: int = 3) -> Any:
+    """A copy of containers and plain objects, in which a twin may count and log."""
+    if depth == 0 or callable(value) or isinstance(value, (Tensor, PreTrainedConfig)):
+        return value
+    if type(value) in (list, tuple, set):
+        return type(value)(_apart(item, depth - 1) for item in value)
+    if type(value) is dict:
+        return {key: _apart(item, depth - 1) for key, item in value.items()}
+    if hasattr(value, "__dict__") or isinstance(value, (list, dict)):
+        value = copy.copy(value)
+        getattr(value, "__dict__", {}).update(_apart(getattr(value, "__dict__", {}), depth))
+    return value
 
 
 def _random_tensor(like: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -185,26 +217,21 @@ def twin(
             return configs.get(id(value)) or configs.setdefault(id(value), _plain_config(value))
         if isinstance(value, MethodType) and value.__self__ is module:
             return MethodType(value.__func__, made)
-        if type(value) is int:
-            return sizes.get(value, value)
-        return copy.copy(value) if isinstance(value, (list, dict, set)) else value
+        return sizes.get(value, value) if type(value) is int else value
 
     def whole(module: nn.Module) -> nn.Module:
         own = own_class(module)
         made: Any = object.__new__(own)
         nn.Module.__init__(made)
+        names = source.reach(own).names
         for name, value in vars(module).items():
-            if not (
-                name in _BOOKKEEPING or isinstance(value, Tensor) or (callable(value) and hasattr(own, name))
-            ):
-                vars(made)[name] = attribute(value, module, made)
-        vars(made).update(
-            training=False,
-            gradient_checkpointing=False,
-            _compiled_call_impl=lambda *args, **kwargs: made.forward(
-                *args, **kwargs
-            ),  # past the global hooks
-        )
+            is_wrapper = callable(value) and hasattr(own, name)
+            if not (name in _BOOKKEEPING or isinstance(value, Tensor) or is_wrapper):
+                vars(made)[name] = attribute(_apart(value) if name in names else value, module, made)
+        made.training = made.gradient_checkpointing = False
+        made._compiled_call_impl = lambda *args, **kwargs: made.forward(
+            *args, **kwargs
+        )  # no global hook runs
         made._parameters.update(dict.fromkeys(module._parameters))
         made._buffers.update(dict.fromkeys(module._buffers))
         for name, tensor in tensors(module).items():

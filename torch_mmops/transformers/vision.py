@@ -26,10 +26,10 @@ def _attend_by_offsets(
         return stock(module, q, k, v, *args, **options)
     if v.requires_grad:  # attention saves it, and a view would keep the unturned q and k too
         v = v.transpose(1, 2).contiguous().transpose(1, 2)
-    longest = options["max_length_q"]
-    sequences = Sequences(
-        options["cu_seq_lens_q"].int(), q.shape[2] if longest is None else longest, is_causal=False
-    )
+    offsets, longest = options["cu_seq_lens_q"].int(), options["max_length_q"]
+    if longest is None:  # the tower did not say, so it costs a sync, as stock's loop does
+        longest = q.shape[2] if attention.needs_static_shapes() else int(offsets.diff().max())
+    sequences = Sequences(offsets, longest, is_causal=False)
     return attention.attend(q, k, v, sequences, options), None
 
 
@@ -59,9 +59,14 @@ def _prove_attention(module: Any) -> Patch:
     offsets, tables = torch.tensor([0, 2, 7], dtype=torch.int32), tuple(twins.draw(2, 7, head))
     given = {"cu_seqlens": offsets, "max_seqlen": 5, "position_embeddings": tables}
     given = {name: value for name, value in given.items() if name in names}
+
+    def output(*args: Any, **kwargs: Any) -> Tensor:
+        out = twin(*args, **kwargs)
+        return out[0] if isinstance(out, tuple) else out  # "sdpa" has no attention weights
+
     # Some take a batch of one, and some hand a mask on.
     for leading, mask in product(((7,), (1, 7)), ({}, {"attention_mask": None})):
-        trial = partial(probe.observe, partial(twin, **given, **mask), twins.draw(*leading, width))
+        trial = partial(probe.observe, partial(output, **given, **mask), twins.draw(*leading, width))
         with suppress(RuntimeError, ValueError, IndexError, TypeError):
             trial()
             break

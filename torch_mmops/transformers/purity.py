@@ -1,0 +1,77 @@
+"""What a probe's numbers would miss: a clamp that they do not reach, a branch that they do not take.
+
+So code whose work a patch does must be a plain function of its inputs, its weights and the settings that the
+patch watches.
+"""
+
+import ast
+import dis
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_mmops.transformers import source, twins
+from torch_mmops.transformers.patches import Unfit
+from torch_mmops.transformers.patching import own_class
+
+_COPIES = {"_to_copy", "_unsafe_view", "clone", "cat", "stack"}
+_STORES = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL"}
+
+
+class Vocabulary(TorchDispatchMode):
+    """Refuses the ops that `what` has no use for."""
+
+    def __init__(
+        self, what: str, allowed: Collection[str] | None = None, banned: Collection[str] = ()
+    ) -> None:
+        super().__init__()
+        self.what, self.allowed, self.banned = what, allowed, banned
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = op.overloadpacket.__name__.rstrip("_")
+        is_allowed = self.allowed is None or name in self.allowed or name in _COPIES or op.is_view
+        if name in self.banned or not is_allowed:
+            raise Unfit(f"it uses {name}, which {self.what} does not")
+        return op(*args, **(kwargs or {}))
+
+
+def _is_of_settings(test: ast.AST, module: str | None) -> bool:
+    match test:
+        case ast.Compare(_, [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+            return True
+        case ast.Attribute(ast.Name("torch"), name):
+            return isinstance(getattr(torch, name, None), torch.dtype)
+        case ast.Name(name):
+            return name == module
+    return all(_is_of_settings(part, module) for part in ast.iter_child_nodes(test))
+
+
+def _check_branches(function: Any) -> None:
+    tree = source.tree(function)
+    module = tree.args.args[0].arg if "." in function.__qualname__ and tree.args.args else None
+    for node in ast.walk(tree):
+        match node:
+            case ast.If(_, [ast.Raise()]):
+                pass
+            case ast.If(test) | ast.IfExp(test) | ast.While(test) if not _is_of_settings(test, module):
+                raise Unfit(f"it branches on {ast.unparse(test)}")
+
+
+def check_code(reach: source.Reach) -> None:
+    if lookups := reach.names & {"getattr", "hasattr", "vars", "__dict__"}:
+        raise Unfit(f"it uses {min(lookups)}, so we cannot tell what it reads")
+    for function in reach.functions:
+        instructions = {instruction.opname for instruction in dis.get_instructions(function)}
+        if instructions & _STORES:
+            raise Unfit(f"its {function.__name__} changes an object")
+        if any("JUMP" in name for name in instructions):
+            _check_branches(function)
+
+
+def check(module: nn.Module) -> None:
+    check_code(source.reach(own_class(module)))
+    if unwatched := twins.read_by(module).keys() - dict(twins.settings(module)).keys():
+        raise Unfit(f"it reads {'.'.join(min(unwatched))}, which may change unseen")
