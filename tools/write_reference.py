@@ -14,6 +14,7 @@ SECTIONS = {
     "Padding": "padding.py",
     "Positions": "positions.py",
     "Token routing": "routing.py",
+    "Experts": "experts.py",
     "Modalities": "modality.py",
     "Layout": "layout.py",
     "Segments": "segments.py",

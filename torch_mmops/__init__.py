@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from torch_mmops import _batching, _extension, _functional  # noqa: F401  (they register the ops and their rules)
+from torch_mmops.experts import grouped_mlp
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
 from torch_mmops.layers import gated_activation, linear_cross_entropy, rms_norm, rotary
@@ -35,6 +36,7 @@ __all__ = [
     "frame_offsets",
     "gated_activation",
     "gather_rows",
+    "grouped_mlp",
     "grouped_scatter_add",
     "grouped_scatter_add_",
     "index_put",

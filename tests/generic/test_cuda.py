@@ -23,23 +23,24 @@ def refill(args, new_args):
 
 @each_entry
 def test_no_sync(entry, cuda):
-    args = entry.sample(Maker(cuda))
+    args = entry.sample(Maker(cuda, entry.dtype_without_sync))
     with no_sync():
         results, _ = forward_and_backward(entry, args)
-    entry.check(results, entry.expected(args))
+    entry.check(results, entry.expected(args), entry.dtype_without_sync)
 
 
 @each_entry
 @pytest.mark.caching_allocator
 def test_graph_replays_with_new_inputs(entry, cuda):
-    args = entry.sample(Maker(cuda, n=300))
+    dtype = entry.dtype_without_sync
+    args = entry.sample(Maker(cuda, dtype, n=300))
     graph, (results, grads) = capture(lambda: forward_and_backward(entry, args))
     for seed in 1, 2:
-        new_args = entry.sample(Maker(cuda, n=300, seed=seed))
+        new_args = entry.sample(Maker(cuda, dtype, n=300, seed=seed))
         _, expected_grads = forward_and_backward(entry, new_args)
         refill(args, new_args)
         graph.replay()
-        entry.check(results, entry.expected(new_args))
+        entry.check(results, entry.expected(new_args), dtype)
         torch.testing.assert_close(grads, expected_grads, rtol=0, atol=0)
 
 

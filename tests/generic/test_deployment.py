@@ -15,13 +15,15 @@ from table.entry import Maker, data_of, with_grad
 class Model(torch.nn.Module):
     """Takes the tensors of every entry's sample. The other arguments are the same for any number of rows."""
 
-    def __init__(self, entries, device):
+    def __init__(self, entries, device, dtype=torch.float32):
         super().__init__()
-        self.entries, self.device = entries, device
+        self.entries, self.device, self.dtype = entries, device, dtype
         self.templates = tree_map_only(torch.Tensor, lambda _: ..., self.samples(23))
 
     def samples(self, n, seed=0):
-        return [entry.sample(Maker(self.device, n=n, row=(40,), seed=seed)) for entry in self.entries]
+        return [
+            entry.sample(Maker(self.device, self.dtype, n=n, row=(40,), seed=seed)) for entry in self.entries
+        ]
 
     def inputs(self, n, seed=0):
         return tuple(filter(torch.is_tensor, tree_leaves(self.samples(n, seed))))
@@ -85,13 +87,17 @@ def test_aot_inductor(device, tmp_path):
 @pytest.mark.slow
 @each_family
 def test_reduce_overhead(family, cuda):
-    model = Model(FAMILIES[family], cuda)
+    dtype = FAMILIES[family][0].dtype_without_sync
+    model = Model(FAMILIES[family], cuda, dtype)
+    tolerances = {} if dtype == torch.float32 else {"rtol": 0.05, "atol": 0.05}  # Inductor rounds less often
     compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
     counters.clear()
     for seed in range(4):  # it warms up, records and then replays
         torch.compiler.cudagraph_mark_step_begin()
         inputs = model.inputs(23, seed)
-        torch.testing.assert_close(with_backward(compiled, inputs), with_backward(model, inputs))
+        torch.testing.assert_close(
+            with_backward(compiled, inputs), with_backward(model, inputs), **tolerances
+        )
     assert not counters["inductor"]["cudagraph_skips"]
     assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
 

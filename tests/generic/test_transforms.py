@@ -185,5 +185,8 @@ def test_autocast_casts_only_for_a_matrix_product(entry, dtype, device):
     args = with_grad(entry.sample(Maker(device, dtype)))
     with torch.autocast(device, torch.bfloat16):
         results = entry.pure(*args)
-    plain = entry.pure(*(arg.bfloat16() if entry.multiplies and is_data(arg) else arg for arg in args))
+    cast = [arg.bfloat16() if entry.multiplies and is_data(arg) else arg for arg in args]
+    if entry.function is mm.grouped_mlp:  # a router's weights lose no precision
+        cast[2] = args[2]
+    plain = entry.pure(*cast)
     torch.testing.assert_close((results, gradients(results, args)), (plain, gradients(plain, args)))

@@ -104,6 +104,7 @@ class Entry:
     multiplies: bool = (
         False  # it has a matrix product, which rounds in the input's dtype and follows autocast
     )
+    dtype_without_sync: torch.dtype = torch.float32  # one of them
 
     def __str__(self):
         return "-".join(filter(None, (self.function.__name__, self.variant)))

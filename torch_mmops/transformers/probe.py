@@ -70,7 +70,7 @@ def observe(function: Method, *inputs: Any, weights: Iterable[Tensor] = ()) -> l
     roots, leaves = [out for out in outputs if out.requires_grad], [*filter(_is_real, inputs), *weights]
     if not (roots and leaves):
         return outputs
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(1)  # not the inputs' seed
     seeds = [torch.randn(root.shape, generator=generator, dtype=torch.float32).to(root) for root in roots]
     return [*outputs, *torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)]
 

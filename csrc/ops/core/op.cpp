@@ -160,12 +160,17 @@ void Op::check_key_count(Arg arg) const {
               count);
 }
 
-void Op::check_not_capturing(const Tensor& tensor, const char* what) const {
+bool Op::is_capturing() const {
 #ifdef MMOPS_WITH_CUDA
-  const bool is_traced = tensor.key_set().has(c10::DispatchKey::Python);
-  TORCH_CHECK(!device_.is_cuda() || is_traced || !cuda::is_capturing(), *this, what,
-              " cannot be used while a CUDA graph is captured; move them to ", device_, " first");
+  if (device_.is_cuda()) return cuda::is_capturing();
 #endif
+  return false;
+}
+
+void Op::check_not_capturing(const Tensor& tensor, const char* what) const {
+  const bool is_traced = tensor.key_set().has(c10::DispatchKey::Python);
+  TORCH_CHECK(is_traced || !is_capturing(), *this, what,
+              " cannot be used while a CUDA graph is captured; move them to ", device_, " first");
 }
 
 void Op::check_writable(Arg arg, std::initializer_list<Arg> inputs) const {

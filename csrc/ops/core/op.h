@@ -53,6 +53,7 @@ class Op {
   void check_real(Arg arg) const;            // float16, bfloat16, float32 or float64
   void check_weights(Arg weights, Arg rows, SymIntArrayRef shape, const char* why) const;
   void check_key_count(Arg arg) const;  // fewer than 2^31 elements
+  bool is_capturing() const;            // whether the call is being captured in a CUDA graph
   // Before `tensor`, described as `what`, is copied from the host.
   void check_not_capturing(const Tensor& tensor, const char* what) const;
   // For an in-place kernel. Meta tensors have no memory to compare, so shape functions do not call it.

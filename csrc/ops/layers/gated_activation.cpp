@@ -5,30 +5,28 @@
 
 #include "common/layers/gated_activation.h"
 #include "ops/layers/operands.h"
+#include "ops/layers/ops.h"
 
 namespace mmops {
+
+Activation parse_activation(const Op& op, std::string_view name) {
+  const auto* found = std::find(std::begin(kActivationNames), std::end(kActivationNames), name);
+  TORCH_CHECK(found != std::end(kActivationNames), op, "expected activation to be one of ",
+              c10::ArrayRef(kActivationNames), ", but it is '", name, "'");
+  return Activation(found - kActivationNames);
+}
+
 namespace {
 
-// The gradients of gate and of up. Without `up`, the first holds both and the second is empty.
 using Gradients = std::tuple<Tensor, Tensor>;
 
-const Call<Tensor(In gate, OptionalIn up, std::string_view activation)> forward_op{"gated_activation"};
-const Call<Gradients(In grad, In gate, OptionalIn up, std::string_view activation)> backward_op{
-    "_gated_activation_backward"};
-
-// In the order of `Activation`.
-constexpr std::string_view kNames[] = {"silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"};
-
-Activation parse(std::string_view name) {
-  const auto* found = std::find(std::begin(kNames), std::end(kNames), name);
-  TORCH_CHECK(found != std::end(kNames), "mmops::gated_activation: expected activation to be one of ",
-              c10::ArrayRef(kNames), ", but it is '", name, "'");
-  return Activation(found - kNames);
+Activation parse(In gate, std::string_view name) {
+  return parse_activation({"gated_activation", {"gate", gate}}, name);
 }
 
 // Returns the shape of the result.
 c10::SymDimVector check(const Op& op, In gate, OptionalIn up, std::string_view activation) {
-  parse(activation);
+  parse_activation(op, activation);
   op.check_real({"gate", gate});
   op.check_dim({"gate", gate}, 1);
   c10::SymDimVector shape(gate.sym_sizes());
@@ -49,7 +47,7 @@ c10::SymDimVector check(const Op& op, In gate, OptionalIn up, std::string_view a
 template <class Job, int kCount = Job::kOutputs + Job::kInputs>
 Job gate_job(const Op& op, const std::array<const Tensor*, kCount>& tensors, int64_t columns, bool are_halves,
              std::string_view activation) {
-  Job job{{row_space<kCount>(op, tensors), dtype_of(*tensors[0]), parse(activation)}};
+  Job job{{row_space<kCount>(op, tensors), dtype_of(*tensors[0]), parse_activation(op, activation)}};
   job.space.columns = columns;
   for (int i = 1; are_halves && i < kCount; ++i)
     if (tensors[i] == tensors[i - 1]) job.space.first.of[i] += columns * job.space.column_strides[i];
@@ -120,15 +118,16 @@ struct Composed {
 Tensor forward_autograd(In gate, OptionalIn up, std::string_view activation) {
   if (has_tangent({gate, value_of(up)})) {
     check(Op("gated_activation", {"gate", gate}), gate, up, activation);
-    const Composed composed(gate, up, parse(activation));
+    const Composed composed(gate, up, parse(gate, activation));
     return composed.value.mul(composed.up).to(gate.scalar_type());
   }
-  const Tensor out = below_autograd(forward_op, gate, up, activation);
+  const Tensor out = below_autograd(ops::gated_activation, gate, up, activation);
   if (History history{"MmopsGatedActivationBackward", {gate, value_of(up)}})
-    history.record(out, {{gate, value_of(up)}, {int64_t(parse(activation))}},
+    history.record(out, {{gate, value_of(up)}, {int64_t(parse(gate, activation))}},
                    [](const Backward& b) -> Tensors {
                      const auto [gate, up] = b.tensors<2>();
-                     const auto [gate_grad, up_grad] = backward_op(b.grad(), gate, up, kNames[b.integer(0)]);
+                     const auto [gate_grad, up_grad] =
+                         ops::gated_activation_backward(b.grad(), gate, up, kActivationNames[b.integer(0)]);
                      return {gate_grad, up.defined() ? up_grad : Tensor()};
                    });
   return out;
@@ -136,8 +135,8 @@ Tensor forward_autograd(In gate, OptionalIn up, std::string_view activation) {
 
 Gradients backward_autograd(In grad, In gate, OptionalIn up, std::string_view activation) {
   if (!is_differentiated({grad, gate, value_of(up)}))
-    return below_autograd(backward_op, grad, gate, up, activation);
-  const Composed composed(gate, up, parse(activation));
+    return below_autograd(ops::gated_activation_backward, grad, gate, up, activation);
+  const Composed composed(gate, up, parse(gate, activation));
   const Tensor gate_grad = composed.slope.mul(composed.up).mul(grad).to(gate.scalar_type()),
                up_grad = composed.value.mul(grad).to(gate.scalar_type());
   if (given(up)) return {gate_grad, up_grad};

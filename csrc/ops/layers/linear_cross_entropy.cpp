@@ -2,10 +2,10 @@
 // Note [Nonlinear derivatives].
 #include "ops/core/precompiled.h"
 
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
 
+#include "ops/core/autocast.h"
 #include "ops/layers/class_blocks.h"
 #include "ops/layers/operands.h"
 
@@ -146,15 +146,6 @@ Three gradients_autograd(In grad, In input, In weight, OptionalIn bias, In targe
   const Tensor none = input.new_empty({0});
   return {wanted[0] ? logit_grad.mm(weight) : none, wanted[1] ? logit_grad.t().mm(input) : none,
           wanted[2] ? logit_grad.sum(0) : none};
-}
-
-// As autocast does for `F.linear`.
-Tensor autocast(In tensor) {
-  if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda())) return tensor;
-  const c10::DeviceType device = tensor.device().type();
-  return at::autocast::is_autocast_enabled(device)
-             ? at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device)
-             : tensor;
 }
 
 Tensor linear_cross_entropy(In given_input, In given_weight, In target, OptionalIn given_bias,

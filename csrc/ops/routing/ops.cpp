@@ -11,11 +11,8 @@
 #include "ops/core/radix_sort.h"
 
 namespace mmops {
-namespace {
 
-using Plan = std::tuple<Tensor, Tensor, Tensor>;
-
-void check_plan(const Op& op, In slot, In source, int64_t most_dims = 2) {
+void check_plan(const Op& op, In slot, In source, int64_t most_dims) {
   op.check_indices({"slot", slot});
   op.check_indices({"source", source});
   op.check_dim({"slot", slot}, 1, most_dims);
@@ -29,6 +26,10 @@ void check_tokens(const Op& op, Arg tokens, In slot) {
                   slot.sym_size(0), " rows, one for each token of the plan, but it has shape ",
                   tokens->sym_sizes());
 }
+
+namespace {
+
+using Plan = std::tuple<Tensor, Tensor, Tensor>;
 
 void check_groups(const Op& op, In slot, In source, In offsets, const char* list, int64_t groups) {
   check_plan(op, slot, source, /*most_dims=*/1);

@@ -19,3 +19,11 @@ inline const Call<Tensor(In x, In slot, In source, OptionalIn weights, SymInt si
 inline const Call<Tensor(In x, In rows, In slot, In source)> choice_dots{"_choice_dots"};
 
 }  // namespace mmops::ops
+
+namespace mmops {
+
+void check_plan(const Op& op, In slot, In source, int64_t most_dims = 2);
+// That `tokens` has a row for each token of the plan.
+void check_tokens(const Op& op, Arg tokens, In slot);
+
+}  // namespace mmops

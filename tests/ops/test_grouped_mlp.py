@@ -1,0 +1,121 @@
+"""What is particular to `grouped_mlp`."""
+
+import pytest
+import torch
+
+import torch_mmops as mm
+
+from helpers import OpNames, fault_of, message_of
+from table.entry import gradients, widen, with_grad
+from table.experts import mlp_reference
+from table.layers import ACTIVATIONS
+
+TOKENS, HIDDEN, INNER, EXPERTS = 40, 32, 24, 6
+KEYS = {
+    "mixed": lambda: torch.randint(EXPERTS, (TOKENS, 2)),
+    "empty-experts": lambda: torch.randint(2, (TOKENS, 2)) * 3 + 1,
+    "one-hot": lambda: torch.full((TOKENS, 2), EXPERTS - 1),
+    "padding": lambda: torch.randint(-EXPERTS, EXPERTS, (TOKENS, 2)),
+    "only-padding": lambda: torch.full((TOKENS, 2), -1),
+    "no-tokens": lambda: torch.zeros(0, 2, dtype=torch.long),
+}
+
+
+def sample(keys, device, dtype=torch.float32, is_transposed=False):
+    def matrices(rows, columns):
+        stored = torch.randn(EXPERTS, rows, columns).to(device, dtype) / columns**0.5
+        return stored.mT.contiguous().mT if is_transposed else stored
+
+    x, weights = torch.randn(len(keys), HIDDEN).to(device, dtype), torch.rand(keys.shape).to(device)
+    plan = mm.route_plan(keys.to(device), EXPERTS)
+    return with_grad([x, plan, weights, matrices(2 * INNER, HIDDEN), matrices(HIDDEN, INNER)])
+
+
+def as_stock(x, plan, weights, gate_up, down):
+    """As transformers' own loop rounds: after each op, in the dtype of `x`."""
+    return mlp_reference(x, plan, weights.to(x.dtype), gate_up, down)
+
+
+def results(function, args):
+    out = function(*args)
+    return [tensor.double().cpu() for tensor in (out, *gradients([out], args))]
+
+
+def exactly(*args):
+    x, plan, *rest = args
+    return mlp_reference(
+        widen(x.cpu()),
+        mm.RoutePlan(*(part.cpu() for part in plan)),
+        *(widen(t.cpu()) if torch.is_tensor(t) else t for t in rest),
+    )
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("keys", KEYS)
+def test_bfloat16_is_as_near_float64_as_stock(keys, is_transposed, device, deterministic):
+    """Under deterministic algorithms, new memory is full of NaN."""
+    args = sample(KEYS[keys](), device, torch.bfloat16, is_transposed)
+    for ours, stock, exact in zip(
+        *(results(f, args) for f in (mm.grouped_mlp, as_stock, exactly)), strict=True
+    ):
+        assert (ours - exact).norm() <= 1.25 * (stock - exact).norm() + 2**-9 * exact.norm()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_activations(activation, device):
+    args = [*sample(KEYS["padding"](), device), activation]
+    torch.testing.assert_close(results(mm.grouped_mlp, args), results(exactly, args), rtol=1e-4, atol=1e-4)
+
+
+def test_it_keeps_its_inputs_and_the_first_product(device):
+    args, kept = sample(KEYS["mixed"](), device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor), lambda _: None):
+        mm.grouped_mlp(*args)
+    others = [t.shape for t in kept if t.is_floating_point() and not any(t is arg for arg in args)]
+    assert others == [(2 * TOKENS, 2 * INNER)]
+
+
+def test_frozen_weights_cost_no_work(device):
+    x, plan, *frozen = sample(KEYS["mixed"](), device)
+    out = mm.grouped_mlp(x, plan, *(tensor.detach() for tensor in frozen))
+    with OpNames() as seen:
+        out.sum().backward()
+    assert not {"mmops::_grouped_outer", "mmops::_row_dots", "mmops::gated_activation"} & seen.names
+
+
+def test_messages(device):
+    x, plan, weights, gate_up, down = sample(KEYS["mixed"](), device)
+    for args, expected in (
+        ((x[1:], plan, weights, gate_up, down), "x to have 40 rows, one for each token of the plan"),
+        ((x, plan, weights, gate_up, down[1:]), "down to have shape [6, 32, 24]"),
+        ((x, plan, weights, gate_up.mT, down), "gate_up to have shape [6, 48, 32]"),
+        ((x, plan, weights, gate_up.half(), down), "gate_up to have the dtype of x"),
+        ((x, plan, weights, gate_up, down, "relu"), "activation to be one of"),
+    ):
+        assert f"mmops::grouped_mlp: expected {expected}" in message_of(mm.grouped_mlp, *args)
+    for offsets, expected in (
+        ([0, 9, 8, 9, 9, 9, 80], "from 9 to 8"),
+        ([0, 1, 2, 3, 4, 5, 81], "offset 81"),
+        ([1] * 7, "offset 1"),
+    ):
+        bad = plan._replace(offsets=torch.tensor(offsets, device=device))
+        assert expected in fault_of(mm.grouped_mlp, x, bad, weights, gate_up, down)
+
+
+@pytest.mark.large
+def test_the_last_expert_past_2_to_the_31_elements(device):
+    experts, hidden, inner = 66, 4096, 4096
+    gate_up, down = (
+        torch.zeros(experts, *shape, dtype=torch.bfloat16, device=device)
+        for shape in ((2 * inner, hidden), (hidden, inner))
+    )
+    gate_up[-1].normal_(std=0.02), down[-1].normal_(std=0.02)
+    x = torch.randn(8, hidden, dtype=torch.bfloat16, device=device)
+
+    def step(key, gate_up, down):
+        plan = mm.route_plan(torch.full((8,), key, device=device), len(down))
+        out = mm.grouped_mlp(x, plan, None, gate_up.requires_grad_(), down)
+        return out, torch.autograd.grad(out.sum(), gate_up)[0][-1].clone()
+
+    assert gate_up.numel() > 2**31
+    torch.testing.assert_close(step(experts - 1, gate_up, down), step(0, gate_up[-1:].detach(), down[-1:]))

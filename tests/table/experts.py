@@ -1,0 +1,44 @@
+import torch
+
+import torch_mmops as mm
+
+from table.entry import take
+from table.layers import computes, gate_reference, wider, width
+from table.routing import GROUPS, choices_of, combine_reference, plan
+
+INNER = 8
+OPTIONS = {"multiplies": True, "dtype_without_sync": torch.bfloat16}
+
+
+def mlp_reference(x, plan, weights, gate_up, down, activation="silu", base=None):
+    tokens = (plan.source[: plan.offsets[-1]] // choices_of(plan)).split(plan.offsets.diff().tolist())
+    rows = [
+        gate_reference(take(x, own) @ first.T, None, activation) @ second.T
+        for own, first, second in zip(tokens, gate_up, down, strict=True)
+    ]
+    return combine_reference(torch.cat(rows), plan, weights, base)
+
+
+def sample(choices, is_weighted, activation, has_base):
+    def draw(m):
+        # Small enough for the products and their gradients to be about 1, since they are rounded to the dtype.
+        scaled = lambda scale, *shape: m.place(m.data(*shape).cpu() * scale)  # noqa: E731
+        hidden = width(m)
+        scale = max(hidden, INNER) ** -0.5
+        return (
+            m.data(m.n, hidden),
+            plan(m, *choices),
+            m.data(m.n, *choices, dtype=wider(m)) if is_weighted else None,
+            scaled(scale, GROUPS, 2 * INNER, hidden),
+            scaled(scale / 4, GROUPS, hidden, INNER),
+            activation,
+            m.data(m.n, hidden) if has_base else None,
+        )
+
+    return draw
+
+
+ENTRIES = [
+    computes(mm.grouped_mlp, sample((2,), True, "silu", True), mlp_reference, "top2", **OPTIONS),
+    computes(mm.grouped_mlp, sample((), False, "gelu_tanh", False), mlp_reference, "bare", **OPTIONS),
+]
