@@ -18,6 +18,7 @@ VARIANTS = {
     "no options": "patched",
     "ours": "with options",
 }
+RECORDED = [name for name in TABLES if (report.RESULTS / f"{name}-cuda.json").exists()]
 Result = dict[str, Any]
 
 
@@ -205,8 +206,8 @@ def scaling() -> str:
 
 
 def main() -> None:
-    tables = {name: family(name) for name in TABLES} | {
-        f"{name}_by_op": family_by_op(name) for name in TABLES
+    tables = {name: family(name) for name in RECORDED} | {
+        f"{name}_by_op": family_by_op(name) for name in RECORDED
     }
     tables |= {
         table.__name__: table()
@@ -215,7 +216,7 @@ def main() -> None:
     marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*")
     for page in DOCS / "performance.md", report.RESULTS / "README.md":
         page.write_text(marked_table.sub(lambda match: f"{match[1]}\n{tables[match[2]]}", page.read_text()))
-    records = [load(f"{name}-cuda") for name in TABLES]
+    records = [load(f"{name}-cuda") for name in RECORDED]
     results = {result["name"]: result for record in records for result in record["cases"]}
     chart.draw_ops(results, records[0]["hardware"], DOCS / "speed.svg")
     chart.draw_steps(load("models-cuda"), DOCS / "steps.svg")

@@ -26,7 +26,14 @@ from torch_mmops.positions import (
     window_order,
 )
 from torch_mmops.routing import RoutePlan, combine, dispatch, join_rows, route_plan, split_rows
-from torch_mmops.segments import gather_rows, grouped_scatter_add, grouped_scatter_add_, segment_reduce
+from torch_mmops.segments import (
+    gather_rows,
+    grouped_scatter_add,
+    grouped_scatter_add_,
+    segment_ids,
+    segment_reduce,
+    segment_softmax,
+)
 
 __all__ = [
     "RoutePlan",
@@ -55,7 +62,9 @@ __all__ = [
     "rms_norm",
     "rotary",
     "route_plan",
+    "segment_ids",
     "segment_reduce",
+    "segment_softmax",
     "split_rows",
     "stack",
     "text_image_gather_scatter",

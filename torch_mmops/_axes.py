@@ -26,21 +26,33 @@ def written_by(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments if argument.is_write]
 
 
+# How many dimensions come before a row's: a number, the argument that has that many, or a function of the
+# arguments and of what gives an argument's rank.
+Leading = int | str | Callable[[Arguments, Callable[[str], int]], int]
+
+
 class RowOp(NamedTuple):
-    """An op that treats every element of a row alike.
+    """An op that treats every element of a row alike."""
 
-    Each value says how many dimensions come before a row's: a number, or the argument that has that many.
-    """
-
-    rows: dict[str, int | str]
-    result: int | str | None = 1
+    rows: dict[str, Leading]
+    result: Leading | None = 1
     """None if the result has no rows: the op works in place, or sums over each row."""
     has_offsets: bool = False
     """Whether a second result follows, which depends on no row."""
 
 
-def leading(count: int | str, rank_of: Callable[[str], int]) -> int:
-    return count if isinstance(count, int) else rank_of(count)
+def leading(count: Leading, args: Arguments, rank_of: Callable[[str], int]) -> int:
+    return (
+        count
+        if isinstance(count, int)
+        else rank_of(count)
+        if isinstance(count, str)
+        else count(args, rank_of)
+    )
+
+
+def _with_heads(args: Arguments, rank_of: Callable[[str], int]) -> int:
+    return 1 if args["weights"] is None else rank_of("weights")
 
 
 _TEXT_IMAGE = RowOp({"input": 1, "text_input": 1, "image_input": 1}, None)
@@ -58,8 +70,8 @@ ROW_OPS = {
     "repad": RowOp({"rows": 1}, 2),
     "_text_image_scatter": _TEXT_IMAGE,
     "_text_image_gather": _TEXT_IMAGE,
-    "gather_rows": RowOp({"x": 1}, "index"),
-    "segment_reduce": RowOp({"x": 1}),
+    "gather_rows": RowOp({"x": lambda args, _: args["batch_dims"] + 1}, "index"),
+    "segment_reduce": RowOp({"x": _with_heads}, _with_heads),
     "grouped_scatter_add": RowOp({"base": 1, "x": 1}),
     "grouped_scatter_add_": RowOp({"base": 1, "x": 1}, None),
     "_scaled_gather": RowOp({"x": 1}, "index"),
@@ -68,7 +80,7 @@ ROW_OPS = {
 DOT_OPS = {"_choice_dots": RowOp({"x": 1, "rows": 1}, None), "_row_dots": RowOp({"a": 1, "b": 1}, None)}
 PUT_OPS = "_put", "_put_", "_take"
 LAYOUT_OPS = "permute", "stack", "unstack"
-PLANNING_OPS = "route_plan", "_local_plan", "text_image_index", "_segment_ids"
+PLANNING_OPS = "route_plan", "_local_plan", "text_image_index", "segment_ids", "_segment_ids", "_flat_rows"
 
 
 def carried_by_indexing(rank: int, indices: list[Tensor], dims: list[int]) -> tuple[dict[int, int], int]:

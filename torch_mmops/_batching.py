@@ -74,8 +74,11 @@ def _one_by_one(call: Call) -> Batched:
 
 
 def _widen_rows(call: Call, row_op: _axes.RowOp) -> Batched:
-    rows = {name: call.batch_at(name, _axes.leading(count, call.rank)) for name, count in row_op.rows.items()}
-    dim = _axes.leading(row_op.result or 0, call.rank)
+    rows = {
+        name: call.batch_at(name, _axes.leading(count, call.args, call.rank))
+        for name, count in row_op.rows.items()
+    }
+    dim = _axes.leading(row_op.result or 0, call.args, call.rank)
     return call(**rows), (dim, None) if row_op.has_offsets else dim
 
 
@@ -109,6 +112,8 @@ def _interleave_segments(call: Call) -> Batched:
     """A segment's entries must be neighbours, so the interleaved ones are sorted by segment."""
     ops, offsets, index = torch.ops.mmops, call.args["offsets"], call.args["index"]
     x, weights = call.batch_at("x", 1), call.batch_at("weights", 1)
+    if call.rank("weights") > 1 or call.args["reduce"] != "sum":  # the batch is one more dimension of heads
+        return call(x=x, weights=weights), 1
     call(x=x.detach()[:, :0], weights=weights.new_zeros(weights.shape[0]))  # for its checks of one sample
     segments = offsets.shape[0] - 1
     keys = call.spread(ops._segment_ids(offsets, weights.shape[0])).flatten()
@@ -118,6 +123,7 @@ def _interleave_segments(call: Call) -> Batched:
         offsets=bounds[: segments * call.size + 1],
         index=order if index is None else ops.gather_rows(call.spread(index).flatten(), order),
         weights=ops.gather_rows(weights.flatten(), order),
+        slot=None,
     )
     return out.unflatten(0, (segments, call.size)), 1
 

@@ -59,7 +59,7 @@ def _index_cuts(name: str, args: Arguments) -> list[Cut]:
 def _row_cuts(row_op: _axes.RowOp, args: Arguments) -> list[Cut]:
     rank_of = partial(_rank, args)
     counts = row_op.rows if row_op.result is None else row_op.rows | {_RESULT: row_op.result}
-    starts = {name: _axes.leading(count, rank_of) for name, count in counts.items()}
+    starts = {name: _axes.leading(count, args, rank_of) for name, count in counts.items()}
     first = next(iter(starts))
     return [
         {_RESULT: Partial()} | {name: Shard(start + i) for name, start in starts.items()}

@@ -12,7 +12,8 @@ def masked_scatter_rows(base: Tensor, mask: Tensor, src: Tensor, accumulate: boo
     Args:
         base: `[B, S, H]`, or any other rank.
         mask: bool, shaped like the leading dimensions of `base`.
-        src: `[N, ...]`. N other than the number of true entries is a fault.
+        src: `[N, ...]`. N other than the number of true entries is a fault. Under autocast it may
+            have other floats than `base`.
         accumulate: add the rows instead.
     """
     return torch.ops.mmops.masked_scatter_rows(base, mask, src, accumulate)

@@ -26,15 +26,17 @@ _pytree._register_namedtuple(RoutePlan, serialized_type_name="torch_mmops.RouteP
 torch.serialization.add_safe_globals([RoutePlan])
 
 
-def route_plan(keys: Tensor, num_groups: int) -> RoutePlan:
+def route_plan(keys: Tensor, num_groups: int, capacity: int | None = None) -> RoutePlan:
     """Sorts `keys` into groups: modalities, experts, voxels.
 
     Args:
         keys: `[T]` or `[T, K]`, bool or any integer type. A negative key is padding and goes nowhere; one of
             `num_groups` or more is a fault.
         num_groups: G, from 1 to millions.
+        capacity: each group keeps only this many keys, the first in flat order, and the rest become padding.
+            Packed rows stay dense.
     """
-    slot, source, offsets = torch.ops.mmops.route_plan(keys, num_groups)
+    slot, source, offsets = torch.ops.mmops.route_plan(keys, num_groups, capacity)
     return RoutePlan(slot, source, offsets)
 
 
@@ -54,7 +56,7 @@ def combine(
         rows: packed rows, of any length that covers the used slots. The others are never read.
         plan: the plan that packed them.
         weights: shaped like `plan.slot`, in the dtype of `rows` or float32.
-        base: `[T, ...]`, in the dtype of `rows`.
+        base: `[T, ...]`, in the dtype of `rows`. Under autocast, `rows` is cast to this one's.
     """
     return torch.ops.mmops.combine(rows, plan.slot, plan.source, weights, base)
 

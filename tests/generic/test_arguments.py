@@ -29,6 +29,13 @@ SPOILERS = {
     ),
     "sparse": (lambda t: t.to_sparse(), "{} to be dense"),
 }
+# The parts of a plan that an op does not look at.
+UNUSED = {
+    mm.dispatch: ["offsets"],
+    mm.combine: ["offsets"],
+    mm.gather_rows: ["slot"],
+    mm.segment_reduce: ["source", "offsets"],
+}
 
 
 @each_entry
@@ -52,8 +59,8 @@ def test_the_error_names_the_argument(entry, kind, device):
         name = (
             getattr(within[0], "name", None) or f"{parameter.name}{within[0]}" if within else parameter.name
         )
-        if name == "offsets" and entry.function in (mm.dispatch, mm.combine):
-            continue  # they do not use that part of a plan
+        if within and name in UNUSED.get(entry.function, ()):
+            continue
         args = tree_unflatten([*leaves[:i], spoil(leaf), *leaves[i + 1 :]], spec)
         assert f"mmops::{entry.function.__name__}: expected {expected.format(name)}" in message_of(
             entry.function, *args

@@ -258,3 +258,32 @@ def test_a_join_of_many_groups_visits_the_tokens_once(cuda):
     torch._foreach_neg_(parts)
     graph.replay()
     assert torch.equal(out, -x)
+
+
+@pytest.mark.parametrize("capacity", [0, 1, 7, 2**40])
+@pytest.mark.parametrize("groups", [1, 5, 700])
+def test_a_capacity_keeps_each_groups_first_keys(groups, capacity, device):
+    keys = torch.randint(-1, groups, (1500, 2))
+    plan = mm.route_plan(keys.to(device), groups, capacity)
+    torch.testing.assert_close(plan, plan_reference(keys, groups, capacity), check_device=False)
+    assert "capacity to be at least 0" in message_of(mm.route_plan, keys.to(device), groups, -1)
+
+
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16)], ids=str)
+def test_under_autocast_the_base_decides_the_dtype(dtypes, device):
+    rows, base = (torch.randn(4, 8, device=device, dtype=dtype, requires_grad=True) for dtype in dtypes)
+    mask, weights = (
+        torch.ones(4, dtype=torch.bool, device=device),
+        torch.full((4,), 2.0, device=device).bfloat16(),
+    )
+    plan = mm.route_plan(mask, 2)
+    with torch.autocast(device, torch.bfloat16):
+        results = (
+            mm.combine(rows, plan, weights, base),
+            mm.masked_scatter_rows(base, mask, rows),
+            mm.masked_scatter_rows_(base.clone(), mask, rows),
+        )
+    cast = rows.to(base.dtype)
+    torch.testing.assert_close(results, (base + 2 * cast, cast, cast))
+    assert torch.equal(torch.autograd.grad(sum(results).sum(), rows)[0], torch.full_like(rows, 4))
+    assert "to have the dtype of" in message_of(mm.combine, rows, plan, None, base)

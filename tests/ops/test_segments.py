@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import torch_mmops as mm
 
-from helpers import assert_same_bits, fault_of, message_of, on_threads
-from table.entry import lay_out
-from table.segments import grouped_reference, reduce_reference
+from helpers import OpNames, assert_same_bits, fault_of, message_of, on_threads
+from table.entry import gradients, lay_out, with_grad
+from table.segments import grouped_reference, reduce_reference, softmax_reference
 
 
 def ints(values, device):
@@ -233,7 +233,7 @@ mmops::segment_reduce: expected offsets to have at least 1 entry, but it is empt
 mmops::segment_reduce: expected index to have 1 dimension(s), but it has shape [1, 2]
 mmops::segment_reduce: expected weights to have shape [4] (an entry for each row of x), but it has shape [2]
 mmops::segment_reduce: expected reduce to be 'sum', 'mean', 'max' or 'min', but it is 'prod'
-mmops::segment_reduce: weights go with 'sum' only, but reduce is 'max'
+mmops::segment_reduce: weights go with 'sum' and 'mean' only, but reduce is 'max'
 mmops::segment_reduce: expected x to be floating point or complex for 'mean', but it is Int
 mmops::segment_reduce: expected x to be real for 'min', but it is ComplexFloat
 mmops::grouped_scatter_add: expected counts to have shape [1, 4] (buffers by rows of base), but it has shape [1, 3]
@@ -263,3 +263,70 @@ def test_a_reducer_with_a_state_of_two_numbers(device, width):
     torch.testing.assert_close(
         out.cpu(), torch.stack([part.logsumexp(0) for part in x.double().split(lengths)]).float()
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "offsets",
+    [[0, 0, 5, 5, 5, 50_000, 50_000], [0, 50_000], [7, 9, 40_000], [3]],
+    ids=["empty", "huge", "inside", "none"],
+)
+def test_softmax_of_large_and_masked_logits(offsets, dtype, device):
+    x = (torch.randn(50_000, 3) + torch.tensor([0, 1e4, -1e30])).to(dtype)
+    x[1::3, 0] = -torch.inf
+    x[: offsets[0]] = x[offsets[-1] :] = torch.nan
+    args = with_grad([x.to(device), torch.tensor(offsets, device=device)])
+    exact = with_grad([x.double(), torch.tensor(offsets)])
+    out, expected = mm.segment_softmax(*args), softmax_reference(*exact)
+    tolerance = max(torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=tolerance, atol=0)
+    if len(offsets) > 1:
+        found, wanted = gradients([out], args)[0].cpu().double(), gradients([expected], exact)[0]
+        torch.testing.assert_close(found, wanted, rtol=tolerance, atol=1e-6)
+
+
+def test_a_mean_whose_weights_cancel_is_zero(device):
+    x, weights = with_grad(
+        [torch.tensor([1.0, 2, 4, 8], device=device), torch.tensor([1.0, -1, 1, 3], device=device)]
+    )
+    offsets = torch.tensor([0, 2, 2, 4], device=device)
+    for mode in torch.inference_mode, torch.enable_grad:
+        with mode():
+            out = mm.segment_reduce(x, offsets, None, weights, "mean")
+        assert out.tolist() == [0, 0, 7]
+    assert [grad.tolist() for grad in torch.autograd.grad(out.sum(), [x, weights])] == [
+        [0, 0, 0.25, 0.75],
+        [0, 0, -0.75, 0.25],
+    ]
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_with_a_plan_backward_does_not_sort(reduce, device):
+    keys, x = (
+        torch.randint(-1, 4, (20,), device=device),
+        torch.randn(20, 3, device=device, requires_grad=True),
+    )
+    plan = mm.route_plan(keys, 4)
+
+    def gradient(given):
+        out = mm.gather_rows(
+            mm.segment_reduce(x, plan.offsets, plan.source, None, reduce, given), keys, 0, given
+        )
+        with OpNames() as seen:
+            return gradients([out], [x]), "mmops::route_plan" in seen.names
+
+    (planned, sorts), (expected, sorts_without) = gradient(plan), gradient(None)
+    torch.testing.assert_close(planned, expected)
+    assert sorts_without and not sorts
+
+
+def test_a_batched_index_stays_within_its_own_entry(device):
+    x, index = (
+        torch.randn(2, 3, 4, 5, device=device).transpose(0, 1),
+        torch.randint(4, (3, 2, 6), device=device),
+    )
+    assert torch.equal(mm.gather_rows(x, index, 2), x.take_along_dim(index[..., None], 2))
+    index[0, 0, 0] = 4
+    assert fault_of(mm.gather_rows, x, index, 2) == "mmops::gather_rows: index 4 is out of range for size 4"
+    assert "expected index to start with shape [3, 2]" in message_of(mm.gather_rows, x, index[:2], 2)
+    assert "expected batch_dims from 0 to 3, but it is -1" in message_of(mm.gather_rows, x, index, -1)

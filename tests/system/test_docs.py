@@ -49,3 +49,8 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+
+
+def test_pooling_and_pruning_match_plain_pytorch(device, capsys):
+    runpy.run_path(str(ROOT / "examples/pool_and_prune.py"))["main"](device, images=5)
+    assert "The results match" in capsys.readouterr().out

@@ -23,6 +23,7 @@ def test_schemas():
 mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
 mmops::_class_gradients(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor sums, Tensor kept, int ignore_index, float softcap, bool[3] wanted) -> (Tensor, Tensor, Tensor)
 mmops::_class_losses(Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float softcap, bool keep) -> (Tensor losses, Tensor sums, Tensor kept)
+mmops::_flat_rows(Tensor index, int batch_dims, SymInt rows) -> Tensor
 mmops::_gated_activation_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor)
 mmops::_group_ends(Tensor offsets, SymInt rows) -> Tensor
 mmops::_grouped_outer(Tensor a, Tensor b, Tensor ends) -> Tensor
@@ -46,7 +47,7 @@ mmops::combine(Tensor rows, Tensor slot, Tensor source, Tensor? weights=None, Te
 mmops::dispatch(Tensor x, Tensor slot, Tensor source) -> Tensor
 mmops::frame_offsets(Tensor grids, SymInt size) -> Tensor
 mmops::gated_activation(Tensor gate, Tensor? up=None, str activation="silu") -> Tensor
-mmops::gather_rows(Tensor x, Tensor index) -> Tensor
+mmops::gather_rows(Tensor x, Tensor index, int batch_dims=0, Tensor? source=None, Tensor? offsets=None) -> Tensor
 mmops::grouped_mlp(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation="silu", Tensor? base=None) -> Tensor
 mmops::grouped_scatter_add(Tensor base, Tensor x, Tensor counts, Tensor groups) -> Tensor
 mmops::grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor groups) -> ()
@@ -65,8 +66,10 @@ mmops::permute(Tensor x, int[] dims) -> Tensor
 mmops::repad(Tensor rows, Tensor mask) -> Tensor
 mmops::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0.) -> Tensor
 mmops::rotary(Tensor x, Tensor cos, Tensor sin, bool interleaved=False) -> Tensor
-mmops::route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
-mmops::segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, Tensor? weights=None, str reduce="sum") -> Tensor
+mmops::route_plan(Tensor keys, SymInt num_groups, SymInt? capacity=None) -> (Tensor slot, Tensor source, Tensor offsets)
+mmops::segment_ids(Tensor offsets, SymInt size) -> Tensor
+mmops::segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, Tensor? weights=None, str reduce="sum", Tensor? slot=None) -> Tensor
+mmops::segment_softmax(Tensor x, Tensor offsets) -> Tensor
 mmops::split_rows(Tensor x, Tensor slot, Tensor source, Tensor offsets, SymInt[] sizes) -> Tensor[]
 mmops::stack(Tensor[] tensors, int dim=0) -> Tensor
 mmops::text_image_gather_scatter(Tensor(a!) input, Tensor(b!) text_input, Tensor(c!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index, bool is_scatter) -> ()

@@ -7,8 +7,11 @@ from table.entry import FLOATS, SUMMED, Entry, per_row, take
 GROUPS = 3
 
 
-def plan_reference(keys, groups):
+def plan_reference(keys, groups, capacity=None):
     flat = keys.long().flatten()
+    if capacity is not None:
+        ranks = (flat[:, None] == flat).tril(-1).sum(1)
+        flat = torch.where(ranks < capacity, flat, -1)
     ordered, order = torch.where(flat < 0, groups, flat).sort(stable=True)
     slot = torch.where(flat < 0, -1, order.argsort()).view(keys.shape)
     offsets = torch.searchsorted(ordered, torch.arange(groups + 1))
@@ -54,6 +57,14 @@ ENTRIES = [
         lambda m: (m.ints(-2, 5, m.n, 2), 5),
         plan_reference,
         dtypes=(torch.int64,),
+        differentiable=False,
+    ),
+    Entry(
+        mm.route_plan,
+        lambda m: (m.ints(-2, 5, m.n, 2), 5, 3),
+        plan_reference,
+        "capacity",
+        (torch.int64,),
         differentiable=False,
     ),
     Entry(mm.dispatch, lambda m: (m.rows(m.n), plan(m)), dispatch_reference),

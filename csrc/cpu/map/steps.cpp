@@ -3,6 +3,7 @@
 
 #include "common/map/index_steps.h"
 #include "common/map/modality_steps.h"
+#include "common/map/plan_steps.h"
 #include "common/move/plan_routes.h"
 #include "common/reduce/segments.h"
 #include "cpu/map/for_each.h"
@@ -41,6 +42,9 @@ template void run(const ForEach<MarkSuperseded>&, const Context&);
 template void run(const ForEach<SideRanks>&, const Context&);
 template void run(const ForEach<TextImageTargets>&, const Context&);
 template void run(const ForEach<SegmentIds>&, const Context&);
+template void run(const ForEach<CheckOffsets>&, const Context&);
+template void run(const ForEach<KeepFirst>&, const Context&);
+template void run(const ForEach<FlatRows>&, const Context&);
 template void run(const ForEach<Locate>&, const Context&);
 template void run(const ForEach<PackCells>&, const Context&);
 template void run(const ForEach<MatchMasks>&, const Context&);

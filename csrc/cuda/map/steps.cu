@@ -1,6 +1,7 @@
 // The instances of `ForEach`.
 #include "common/map/index_steps.h"
 #include "common/map/modality_steps.h"
+#include "common/map/plan_steps.h"
 #include "common/move/plan_routes.h"
 #include "common/reduce/segments.h"
 #include "cuda/map/for_each.cuh"
@@ -13,6 +14,9 @@ template void run(const ForEach<MarkSuperseded>&, const Context&);
 template void run(const ForEach<SideRanks>&, const Context&);
 template void run(const ForEach<TextImageTargets>&, const Context&);
 template void run(const ForEach<SegmentIds>&, const Context&);
+template void run(const ForEach<CheckOffsets>&, const Context&);
+template void run(const ForEach<KeepFirst>&, const Context&);
+template void run(const ForEach<FlatRows>&, const Context&);
 template void run(const ForEach<Locate>&, const Context&);
 template void run(const ForEach<PackCells>&, const Context&);
 template void run(const ForEach<MatchMasks>&, const Context&);

@@ -21,4 +21,11 @@ inline Tensor autocast(In tensor) {
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
+// Weights for `rows`. They lose no precision: if their dtype differs it becomes float32.
+inline Tensor autocast_weights(In weights, In rows) {
+  const bool is_cast =
+      is_autocast(weights) && is_autocast(rows) && weights.scalar_type() != rows.scalar_type();
+  return is_cast ? weights.to(at::kFloat) : weights;
+}
+
 }  // namespace mmops

@@ -96,12 +96,14 @@ Tensor grouped_mlp(In given_x, In slot, In source, In offsets, OptionalIn given_
     return autocast(arg.tensor);
   };
   const Tensor x = cast({"x", given_x}), base = given(given_base) ? cast({"base", *given_base}) : Tensor();
-  Experts experts{
-      x,         value_of(given_weights), cast({"gate_up", gate_up}), cast({"down", down}), slot, source, {},
-      activation};
-  // A router's weights lose no precision.
-  if (given(given_weights) && is_autocast(*given_weights) && given_weights->scalar_type() != x.scalar_type())
-    experts.weights = given_weights->to(at::kFloat);
+  Experts experts{x,
+                  autocast_weights(value_of(given_weights), x),
+                  cast({"gate_up", gate_up}),
+                  cast({"down", down}),
+                  slot,
+                  source,
+                  {},
+                  activation};
   check(op, experts, offsets, base);
   experts.ends = ops::group_ends(offsets, slot.sym_numel());
 

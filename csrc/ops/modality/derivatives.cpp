@@ -50,7 +50,7 @@ Tensor masked_select_rows(In x, In mask, SymInt size) {
   if (History history{"MmopsMaskedSelectRowsBackward", x})
     history.record(out, {{mask}}, [](const Backward& b) -> Tensors {
       const auto [mask] = b.tensors<1>();
-      const auto [slot, source, offsets] = ops::route_plan(mask.flatten().to(at::kChar).sub(1), 1);
+      const auto [slot, source, offsets] = ops::route_plan(mask.flatten().to(at::kChar).sub(1), 1, {});
       return {ops::gather_rows(b.grad(), slot.view_symint(mask.sym_sizes()))};
     });
   if (has_tangent(x)) set_tangent(out, ops::masked_select_rows(tangent(x), mask, size));

@@ -5,6 +5,7 @@
 
 #include <ATen/OpMathType.h>
 
+#include "common/map/plan_steps.h"
 #include "common/move/plan_routes.h"
 #include "common/reduce/choices.h"
 #include "common/reduce/dot_rows.h"
@@ -55,7 +56,7 @@ std::vector<Parts> tabulate(const Op& op, at::TensorList parts) {
   return tables;
 }
 
-Plan route_plan_shape(In keys, SymInt num_groups) {
+Plan plan_shape(In keys, SymInt num_groups) {
   const Op op("route_plan", {"keys", keys});
   op.check_labels({"keys", keys});
   op.check_dim({"keys", keys}, 1, 2);
@@ -67,14 +68,41 @@ Plan route_plan_shape(In keys, SymInt num_groups) {
           op.empty(num_groups + 1, at::kInt)};
 }
 
-template <KeyKind kKind>
-Plan route_plan(In keys, SymInt num_groups) {
-  const Plan plan = route_plan_shape(keys, num_groups);
+Plan sorted(const Op& op, const Backend& backend, In keys, KeyKind kind, const Plan& plan) {
   const auto& [slot, source, offsets] = plan;
-  const Op op("route_plan", {"keys", keys});
-  sort_keys(op, op.open(), {op.labels(keys), kKind, num_groups.expect_int()},
+  sort_keys(op, backend, {op.labels(keys), kind, offsets.numel() - 1},
             {slot.data_ptr<int32_t>(), source.data_ptr<int32_t>(), offsets.data_ptr<int32_t>()});
   return plan;
+}
+
+Plan local_plan(In keys, SymInt num_groups) {
+  const Plan plan = plan_shape(keys, num_groups);
+  const Op op("route_plan", {"keys", keys});
+  return sorted(op, op.open(), keys, KeyKind::kLocal, plan);
+}
+
+Plan route_plan_shape(In keys, SymInt num_groups, std::optional<SymInt> capacity) {
+  if (capacity)
+    TORCH_SYM_CHECK(capacity->sym_ge(0), "mmops::route_plan: expected capacity to be at least 0, but it is ",
+                    *capacity);
+  return plan_shape(keys, num_groups);
+}
+
+Plan route_plan(In keys, SymInt num_groups, std::optional<SymInt> capacity) {
+  const Plan plan = route_plan_shape(keys, num_groups, capacity);
+  const Op op("route_plan", {"keys", keys});
+  const Backend backend = op.open();
+  const auto [slot, source, offsets] = sorted(op, backend, keys, KeyKind::kGroup, plan);
+  if (!capacity || capacity->expect_int() >= keys.numel()) return plan;
+
+  const Tensor kept =
+      offsets.diff(1, 0, offsets.narrow(0, 0, 1)).clamp_max_(capacity->expect_int()).cumsum(0, at::kInt);
+  backend.for_each(KeepFirst{{{}, offsets.numel() - 1, keys.numel(), op.indices(offsets), {}},
+                             kept.data_ptr<int32_t>(),
+                             slot.data_ptr<int32_t>(),
+                             source.fill_(-1).data_ptr<int32_t>()},
+                   keys.numel());
+  return {slot, source, kept};
 }
 
 Tensor dispatch_shape(const Op& op, In x, In slot, In source, OptionalIn weights, const SymInt& size) {
@@ -222,8 +250,9 @@ Tensor join_rows(at::TensorList parts, In slot, In source, In offsets) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
-  define<route_plan_shape, route_plan<KeyKind::kGroup>>(
-      library, "route_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)");
+  define<route_plan_shape, route_plan>(library,
+                                       "route_plan(Tensor keys, SymInt num_groups, SymInt? capacity=None) -> "
+                                       "(Tensor slot, Tensor source, Tensor offsets)");
   define<plain_dispatch<dispatch_shape>, plain_dispatch<dispatch>>(
       library, "dispatch(Tensor x, Tensor slot, Tensor source) -> Tensor");
   define<combine_shape, combine>(
@@ -236,7 +265,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library, "join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> Tensor");
 
   // For expert parallelism, which names the experts of other ranks by keys past the last local one.
-  define<route_plan_shape, route_plan<KeyKind::kLocal>>(
+  define<plan_shape, local_plan>(
       library, "_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)");
   define<scaled_dispatch<dispatch_shape>, scaled_dispatch<dispatch>>(
       library,

@@ -5,7 +5,9 @@
 
 namespace mmops::ops {
 
-inline const Call<std::tuple<Tensor, Tensor, Tensor>(In keys, SymInt num_groups)> route_plan{"route_plan"};
+inline const Call<std::tuple<Tensor, Tensor, Tensor>(In keys, SymInt num_groups,
+                                                     std::optional<SymInt> capacity)>
+    route_plan{"route_plan"};
 inline const Call<Tensor(In x, In slot, In source)> dispatch{"dispatch"};
 inline const Call<Tensor(In rows, In slot, In source, OptionalIn weights, OptionalIn base)> combine{
     "combine"};

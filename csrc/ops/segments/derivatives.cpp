@@ -1,5 +1,6 @@
 #include "ops/core/precompiled.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/ops/where.h>
 
 #include "ops/core/autograd.h"
@@ -12,7 +13,7 @@ Grouping group_by(In keys, const SymInt& groups) {
   TORCH_CHECK(groups.maybe_as_int().value_or(0) < kMaxKeys,
               "mmops: cannot take the gradient of a gather from ", groups,
               " rows: expected fewer than 2^31 - 1");
-  const auto [slot, source, offsets] = ops::route_plan(keys.flatten(), groups.max(1));
+  const auto [slot, source, offsets] = ops::route_plan(keys.flatten(), groups.max(1), {});
   return {offsets.narrow_symint(0, 0, groups + 1), source};
 }
 
@@ -24,6 +25,14 @@ Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights) {
                              weights.defined() ? ops::gather_rows(weights, source) : weights, "sum");
 }
 
+Tensor mean_weights(In weights, In offsets) {
+  const Tensor wide = weights.to(at::toOpMathType(weights.scalar_type()));
+  const Tensor totals = ops::gather_rows(ops::segment_reduce(wide, offsets, {}, {}, "sum"),
+                                         ops::segment_ids(offsets, weights.sym_size(0)));
+  const Tensor is_zero = totals.eq(0);
+  return at::where(is_zero, 0, wide.div(at::where(is_zero, 1, totals)));
+}
+
 namespace {
 
 // `arange(end)`, of the same class as `like`: a DTensor does not mix with a plain tensor.
@@ -31,16 +40,33 @@ Tensor range_like(In like, const SymInt& end, at::ScalarType dtype) {
   return like.new_empty_symint(end, like.options().dtype(dtype)).fill_(1).cumsum(0, dtype).sub(1);
 }
 
-Tensor gather_rows(In x, In index) {
-  const Tensor out = below_autograd(ops::gather_rows, x, index);
+// `flatten(0, dims - 1)`, which batched gradients do not take. With no `dims` it makes one row.
+Tensor as_rows(In tensor, int64_t dims) {
+  std::vector<SymInt> shape = tensor.sym_sizes().slice(dims).vec();
+  shape.insert(shape.begin(), c10::multiply_integers(tensor.sym_sizes().slice(0, dims)));
+  return tensor.reshape_symint(shape);
+}
+
+// The saved sizes are those of x up to the indexed dimension.
+Tensors gather_backward(const Backward& b) {
+  const auto [index, source, offsets] = b.tensors<3>();
+  const Tensor rows = as_rows(b.grad(), index.dim());
+  if (source.defined()) return {ops::segment_reduce(rows, offsets, source, {}, "sum")};
+  const std::vector<SymInt>& sizes = b.saved.sizes;
+  if (sizes.size() == 1) return {scatter_sum(rows, {}, index, b.size())};
+  const Tensor flat = ops::flat_rows(index, sizes.size() - 1, sizes.back());
+  std::vector<SymInt> shape = rows.sym_sizes().slice(1).vec();
+  shape.insert(shape.begin(), sizes.begin(), sizes.end());
+  return {scatter_sum(rows, {}, flat, c10::multiply_integers(sizes)).view_symint(shape)};
+}
+
+Tensor gather_rows(In x, In index, int64_t batch_dims, OptionalIn source, OptionalIn offsets) {
+  const Tensor out = below_autograd(ops::planned_gather, x, index, batch_dims, source, offsets);
   if (History history{"MmopsGatherRowsBackward", x})
-    history.record(out, {{index}, {x.sym_size(0)}}, [](const Backward& b) -> Tensors {
-      const auto [index] = b.tensors<1>();
-      std::vector<SymInt> shape = b.grad().sym_sizes().slice(index.dim()).vec();
-      shape.insert(shape.begin(), index.sym_numel());
-      return {scatter_sum(b.grad().reshape_symint(shape), {}, index, b.size())};
-    });
-  if (has_tangent(x)) set_tangent(out, ops::gather_rows(tangent(x), index));
+    history.record(
+        out, {{index, value_of(source), value_of(offsets)}, x.sym_sizes().slice(0, batch_dims + 1).vec()},
+        gather_backward);
+  if (has_tangent(x)) set_tangent(out, ops::planned_gather(tangent(x), index, batch_dims, source, offsets));
   return out;
 }
 
@@ -82,22 +108,62 @@ Tensor segment_ids_of(In offsets, In index, const SymInt& rows) {
   return ops::segment_ids(offsets, index.defined() ? index.sym_size(0) : rows);
 }
 
+// Row numbers, as those of each of a row's `heads` when these count as rows.
+Tensor by_head(In rows, const SymInt& heads) {
+  if (!rows.defined()) return rows;
+  const Tensor first = rows.to(at::kLong).unsqueeze(1);
+  return at::where(first.ge(0), first.mul(heads).add(range_like(rows, heads, at::kLong)), -1).flatten();
+}
+
+// A sum as its backward sees it: entry e adds weights[e] * x[index[e]] to segment ids[e]. A head counts as a
+// row.
+struct Terms {
+  Tensor ids, index, weights, grad;
+  SymInt rows;
+
+  Terms(In given_ids, In given_index, In given_weights, In given_grad, const SymInt& given_rows)
+      : ids(given_ids), index(given_index), weights(given_weights), grad(given_grad), rows(given_rows) {
+    if (!weights.defined() || weights.dim() == 1) return;
+    const SymInt heads = c10::multiply_integers(weights.sym_sizes().slice(1));
+    grad = as_rows(grad, weights.dim());
+    ids = by_head(ids, heads), index = by_head(index, heads), weights = as_rows(weights, weights.dim()),
+    rows *= heads;
+  }
+};
+
+// With a plan's `slot`, each row of x has one entry at most, and nothing need be sorted.
+Tensor summand_gradient(In grad, In ids, In index, In weights, In slot, const SymInt& rows) {
+  if (slot.defined()) {
+    const Tensor entries = slot.flatten();
+    return summand_gradient(grad, at::where(entries.ge(0), ops::gather_rows(ids, entries), -1), {},
+                            weights.defined() ? ops::gather_rows(weights, entries) : weights, {}, rows);
+  }
+  const Terms terms(ids, index, conj_of(weights), grad, rows);
+  std::vector<SymInt> shape = grad.sym_sizes().vec();
+  shape[0] = rows;
+  return scatter_sum(terms.grad, terms.ids, terms.index, terms.rows, terms.weights).view_symint(shape);
+}
+
 Tensors segment_sum_backward(const Backward& b) {
-  const auto [x, offsets, index, weights] = b.tensors<4>();
+  const auto [x, offsets, index, weights, slot] = b.tensors<5>();
   const Tensor ids = segment_ids_of(offsets, index, b.size());
   Tensors grads(2);
-  if (b.needs[0]) grads[0] = scatter_sum(b.grad(), ids, index, b.size(), conj_of(weights));
-  if (b.needs[1]) grads[1] = as_gradient_of(weights, ops::row_dots(x.conj(), index, b.grad(), ids));
+  if (b.needs[0]) grads[0] = summand_gradient(b.grad(), ids, index, weights, slot, b.size());
+  if (b.needs[1]) {
+    const Terms terms(ids, index, weights, b.grad(), b.size());
+    const Tensor dots = ops::row_dots(as_rows(x.conj(), weights.dim()), terms.index, terms.grad, terms.ids);
+    grads[1] = as_gradient_of(weights, dots.view_symint(weights.sym_sizes()));
+  }
   return grads;
 }
 
 Tensors segment_mean_backward(const Backward& b) {
-  const auto [offsets, index] = b.tensors<2>();
+  const auto [offsets, index, slot] = b.tensors<3>();
   const Tensor ids = segment_ids_of(offsets, index, b.size());
   const at::ScalarType dtype = b.grad().scalar_type();
   const Tensor shares =
       offsets.diff().to(c10::toRealValueType(dtype) == at::kDouble ? dtype : at::kFloat).reciprocal();
-  return {scatter_sum(b.grad(), ids, index, b.size(), ops::gather_rows(shares, ids))};
+  return {summand_gradient(b.grad(), ids, index, ops::gather_rows(shares, ids), slot, b.size())};
 }
 
 // Gives each element of `rivals` the values of the segments in which it ties: the adjoint of summing ties.
@@ -120,10 +186,16 @@ Tensors segment_extreme_backward(const Backward& b) {
 }
 
 Tensor segment_reduce(In x, In offsets, OptionalIn optional_index, OptionalIn optional_weights,
-                      std::string_view reduce) {
-  const Tensor out =
-      below_autograd(ops::segment_reduce, x, offsets, optional_index, optional_weights, reduce);
-  const Tensor index = value_of(optional_index), weights = value_of(optional_weights);
+                      std::string_view reduce, OptionalIn optional_slot) {
+  const Tensor index = value_of(optional_index), weights = value_of(optional_weights),
+               slot = value_of(optional_slot);
+  if (reduce == "mean" && weights.defined() && is_differentiated({x, weights})) {
+    check_segment_reduce(x, offsets, optional_index, optional_weights, reduce, optional_slot);
+    return ops::planned_reduce(x, offsets, optional_index, mean_weights(weights, offsets), "sum",
+                               optional_slot);
+  }
+  const Tensor out = below_autograd(ops::planned_reduce, x, offsets, optional_index, optional_weights, reduce,
+                                    optional_slot);
   if (reduce == "max" || reduce == "min") {
     if (History history{"MmopsSegmentExtremeBackward", x})
       history.record(out, {{offsets, index, x.detach(), out.detach()}}, segment_extreme_backward);
@@ -136,14 +208,14 @@ Tensor segment_reduce(In x, In offsets, OptionalIn optional_index, OptionalIn op
   }
   if (reduce == "mean") {
     if (History history{"MmopsSegmentMeanBackward", x})
-      history.record(out, {{offsets, index}, {x.sym_size(0)}}, segment_mean_backward);
+      history.record(out, {{offsets, index, slot}, {x.sym_size(0)}}, segment_mean_backward);
   } else if (History history{"MmopsSegmentSumBackward", {x, weights}}) {
-    history.record(out, {{saved_for(weights, x), offsets, index, weights}, {x.sym_size(0)}},
+    history.record(out, {{saved_for(weights, x), offsets, index, weights, slot}, {x.sym_size(0)}},
                    segment_sum_backward);
   }
   if (has_tangent({x, weights}))
     set_tangent(out, bilinear_tangent(x, weights, [&](In x, In w) {
-                  return ops::segment_reduce(x, offsets, index, w, reduce);
+                  return ops::planned_reduce(x, offsets, index, w, reduce, slot);
                 }));
   return out;
 }

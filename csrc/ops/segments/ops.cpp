@@ -4,31 +4,81 @@
 #include "ops/segments/ops.h"
 
 #include <ATen/OpMathType.h>
+#include <c10/util/accumulate.h>
 
+#include "common/map/plan_steps.h"
 #include "common/reduce/dot_rows.h"
 #include "common/reduce/log_sum_exp.h"
 #include "common/reduce/segments.h"
+#include "ops/core/autograd.h"
 
 namespace mmops {
+
+SymInt check_offsets(const Op& op, In offsets) {
+  op.check_indices({"offsets", offsets});
+  op.check_dim({"offsets", offsets}, 1, 1);
+  TORCH_SYM_CHECK(offsets.sym_size(0).sym_ge(1), op,
+                  "expected offsets to have at least 1 entry, but it is empty");
+  return offsets.sym_size(0) - 1;
+}
+
 namespace {
 
 constexpr const char* kDerivative = "segment_reduce (derivative)";
 
-Tensor gather_rows_shape(In x, In index) {
-  const Op op("gather_rows", {"x", x});
+Tensor gathered(const Op& op, In x, In index, int64_t batch_dims) {
   op.check_dim({"x", x}, 1);
   op.check_indices({"index", index});
-  return op.empty_rows(index.sym_sizes(), x);
+  TORCH_CHECK(0 <= batch_dims && batch_dims < x.dim() && batch_dims <= index.dim(), op,
+              "expected batch_dims from 0 to ", std::min(x.dim() - 1, index.dim()), ", but it is ",
+              batch_dims);
+  for (int64_t dim = 0; dim < batch_dims; ++dim)
+    TORCH_SYM_CHECK(index.sym_size(dim).sym_eq(x.sym_size(dim)), op, "expected index to start with shape ",
+                    x.sym_sizes().slice(0, batch_dims), ", as x does, but it has shape ", index.sym_sizes());
+  return op.empty_rows(index.sym_sizes(), x, batch_dims + 1);
 }
 
-GatherRoute gather_route(const Op& op, In x, In index, In out) {
-  return {{}, op.rows(x), op.rows(out, index.dim()), op.indices(index), FaultKind::kIndex};
-}
-
-Tensor gather_rows(In x, In index) {
-  const Tensor out = gather_rows_shape(x, index);
+Tensor gather_rows_shape(In x, In index, int64_t batch_dims, OptionalIn source, OptionalIn offsets) {
   const Op op("gather_rows", {"x", x});
-  op.open().move_rows(gather_route(op, x, index, out), {row_bytes(x)});
+  Tensor out = gathered(op, x, index, batch_dims);
+  if (!given(source) && !given(offsets)) return out;
+  TORCH_CHECK(batch_dims == 0, op, "a plan goes with batch_dims=0 only, but it is ", batch_dims);
+  op.check_indices({"source", value_of(source)});
+  op.check_indices({"offsets", value_of(offsets)});
+  op.check_shape({"source", *source}, index.sym_numel(), "that of a plan of index");
+  op.check_shape({"offsets", *offsets}, x.sym_size(0) + 1, "that of a plan with a group for each row of x");
+  return out;
+}
+
+GatherRoute gather_route(const Op& op, In x, In index, In out, int64_t batch_dims = 0) {
+  return {{}, op.rows(x, batch_dims + 1), op.rows(out, index.dim()), op.indices(index), FaultKind::kIndex};
+}
+
+Tensor flat_rows_shape(In index, int64_t batch_dims, SymInt) {
+  const Op op("gather_rows", {"index", index});
+  op.check_indices({"index", index});
+  op.check_dim({"index", index}, batch_dims);
+  return op.empty(index.sym_sizes(), at::kLong);
+}
+
+Tensor flattened(const Op& op, const Backend& backend, In index, int64_t batch_dims, int64_t rows) {
+  const Tensor flat = flat_rows_shape(index, batch_dims, rows);
+  const int64_t per_entry = c10::multiply_integers(index.sizes().slice(batch_dims));
+  backend.for_each(FlatRows{op.indices(index), per_entry, rows, flat.data_ptr<int64_t>()}, flat.numel());
+  return flat;
+}
+
+Tensor flat_rows(In index, int64_t batch_dims, SymInt rows) {
+  const Op op("gather_rows", {"index", index});
+  return flattened(op, op.open(), index, batch_dims, rows.expect_int());
+}
+
+Tensor gather_rows(In x, In index, int64_t batch_dims, OptionalIn source, OptionalIn offsets) {
+  const Tensor out = gather_rows_shape(x, index, batch_dims, source, offsets);
+  const Op op("gather_rows", {"x", x});
+  const Backend backend = op.open();
+  const Tensor rows = batch_dims == 0 ? index : flattened(op, backend, index, batch_dims, x.size(batch_dims));
+  backend.move_rows(gather_route(op, x, rows, out, batch_dims), {row_bytes(x, batch_dims + 1)});
   return out;
 }
 
@@ -36,7 +86,7 @@ Tensor scaled_gather_shape(In x, In index, In weights) {
   const Op op(kDerivative, {"x", x});
   op.check_differentiable({"x", x});
   op.check_weights({"weights", weights}, {"x", x}, index.sym_sizes(), "that of index");
-  return gather_rows_shape(x, index);
+  return gathered(op, x, index, 0);
 }
 
 Tensor scaled_gather(In x, In index, In weights) {
@@ -44,15 +94,6 @@ Tensor scaled_gather(In x, In index, In weights) {
   const Op op(kDerivative, {"x", x});
   op.open().move_rows(gather_route(op, x, index, out), {row_bytes(x), op.weights(weights), dtype_of(x)});
   return out;
-}
-
-// Returns the number of segments.
-SymInt check_offsets(const Op& op, In offsets) {
-  op.check_indices({"offsets", offsets});
-  op.check_dim({"offsets", offsets}, 1, 1);
-  TORCH_SYM_CHECK(offsets.sym_size(0).sym_ge(1), op,
-                  "expected offsets to have at least 1 entry, but it is empty");
-  return offsets.sym_size(0) - 1;
 }
 
 // Returns the number of entries.
@@ -81,7 +122,10 @@ ReduceKind parse_reduce(const Op& op, std::string_view reduce) {
   return ReduceKind::kMin;
 }
 
-Tensor segment_reduce_shape(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce) {
+}  // namespace
+
+SymInt check_segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce,
+                            OptionalIn slot) {
   const Op op("segment_reduce", {"x", x});
   const ReduceKind kind = parse_reduce(op, reduce);
   const SymInt segments = check_offsets(op, offsets), entries = check_entries(op, {"x", x}, index);
@@ -91,28 +135,65 @@ Tensor segment_reduce_shape(In x, In offsets, OptionalIn index, OptionalIn weigh
   TORCH_CHECK(kind == ReduceKind::kSum || kind == ReduceKind::kMean || !x.is_complex(), op,
               "expected x to be real for '", reduce, "', but it is ", x.scalar_type());
   if (given(weights)) {
-    TORCH_CHECK(kind == ReduceKind::kSum, op, "weights go with 'sum' only, but reduce is '", reduce, "'");
-    op.check_weights({"weights", *weights}, {"x", x}, entries,
-                     given(index) ? "that of index" : "an entry for each row of x");
+    TORCH_CHECK(kind == ReduceKind::kSum || kind == ReduceKind::kMean, op,
+                "weights go with 'sum' and 'mean' only, but reduce is '", reduce, "'");
+    op.check_device({"weights", *weights});
+    c10::SymDimVector shape(x.sym_sizes().slice(0, std::clamp<int64_t>(weights->dim(), 1, x.dim())));
+    shape[0] = entries;
+    op.check_weights({"weights", *weights}, {"x", x}, shape,
+                     shape.size() > 1 ? "an entry for each head of each row that is named"
+                     : given(index)   ? "that of index"
+                                      : "an entry for each row of x");
   }
-  return op.empty_rows(segments, x);
+  if (given(slot)) {
+    op.check_indices({"slot", *slot});
+    TORCH_CHECK(given(index), op, "expected index to be the plan's source, but it is None");
+    TORCH_SYM_CHECK(slot->sym_numel().sym_eq(x.sym_size(0)) & entries.sym_eq(x.sym_size(0)), op,
+                    "expected the plan and index to have an entry for each of the ", x.sym_size(0),
+                    " rows of x, but they have ", slot->sym_numel(), " and ", entries);
+  }
+  return segments;
 }
 
-Tensor segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce) {
-  const Tensor out = segment_reduce_shape(x, offsets, index, weights, reduce);
+namespace {
+
+Tensor segment_reduce_shape(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce,
+                            OptionalIn slot) {
+  const SymInt segments = check_segment_reduce(x, offsets, index, weights, reduce, slot);
+  return Op("segment_reduce", {"x", x}).empty_rows(segments, x);
+}
+
+// Weights of more than one dimension take a launch for each head.
+void sum_by_head(const Op& op, const Backend& backend, const Offsets& segments, In x, In weights, In out) {
+  if (weights.dim() == 1)
+    return backend.reduce_rows(
+        segments,
+        {ReduceKind::kSum, dtype_of(x), row_bytes(x), op.rows(x), op.rows(out), {}, op.weights(weights)});
+  for (int64_t head = 0; head < weights.size(1); ++head)
+    sum_by_head(op, backend, segments, x.select(1, head), weights.select(1, head), out.select(1, head));
+}
+
+Tensor segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce,
+                      OptionalIn slot) {
+  const Tensor out = segment_reduce_shape(x, offsets, index, weights, reduce, slot);
   const Op op("segment_reduce", {"x", x});
-  const Reduction job{parse_reduce(op, reduce), dtype_of(x), row_bytes(x), op.rows(x), op.rows(out), {},
-                      op.weights(weights)};
+  const Offsets segments = segmentation(op, x, offsets, index);
+  if (given(weights)) {
+    const Tensor factors = reduce == "mean" ? mean_weights(*weights, offsets) : *weights;
+    sum_by_head(op, op.open(), segments, x, factors, out);
+    return out;
+  }
+  const Reduction job{parse_reduce(op, reduce), dtype_of(x), row_bytes(x), op.rows(x), op.rows(out)};
   if (job.kind == ReduceKind::kMax || job.kind == ReduceKind::kMin)
-    op.open().reduce_rows<Extreme>(segmentation(op, x, offsets, index), job);
+    op.open().reduce_rows<Extreme>(segments, job);
   else
-    op.open().reduce_rows(segmentation(op, x, offsets, index), job);
+    op.open().reduce_rows(segments, job);
   return out;
 }
 
 // Lets the tests reach a reducer whose state is not a single number. It has no derivative.
 Tensor segment_logsumexp(In x, In offsets) {
-  const Tensor out = segment_reduce_shape(x, offsets, {}, {}, "sum");
+  const Tensor out = segment_reduce_shape(x, offsets, {}, {}, "sum", {});
   const Op op("_segment_logsumexp", {"x", x});
   TORCH_CHECK(x.scalar_type() == at::kFloat, op, "expected x to be float32");
   op.open().reduce_rows<LogSumExp>(segmentation(op, x, offsets, {}),
@@ -150,18 +231,24 @@ Tensor reduce_ties(In values, In offsets, OptionalIn index, In rivals, In own, b
   return out;
 }
 
-Tensor segment_ids_shape(In offsets, SymInt entries) {
-  const Op op(kDerivative, {"offsets", offsets});
+// A derivative's offsets have been checked already.
+template <bool kChecks>
+Tensor segment_ids_shape(In offsets, SymInt size) {
+  const Op op(kChecks ? "segment_ids" : kDerivative, {"offsets", offsets});
   check_offsets(op, offsets);
   op.check_key_count({"offsets", offsets});
-  return op.empty(entries, at::kInt);
+  TORCH_SYM_CHECK(size.sym_ge(0), op, "expected size to be at least 0, but it is ", size);
+  return op.empty(size, at::kInt);
 }
 
-Tensor segment_ids(In offsets, SymInt entries) {
-  const Tensor ids = segment_ids_shape(offsets, entries);
-  const Op op(kDerivative, {"offsets", offsets});
-  op.open().for_each(SegmentIds{segmentation(op, ids, offsets, std::nullopt), ids.data_ptr<int32_t>()},
-                     ids.numel());
+template <bool kChecks>
+Tensor segment_ids(In offsets, SymInt size) {
+  const Tensor ids = segment_ids_shape<kChecks>(offsets, size);
+  const Op op(kChecks ? "segment_ids" : kDerivative, {"offsets", offsets});
+  const Backend backend = op.open();
+  const Offsets segments = segmentation(op, ids, offsets, std::nullopt);
+  if (kChecks) backend.for_each(CheckOffsets{segments}, segments.segments);
+  backend.for_each(SegmentIds{segments, ids.data_ptr<int32_t>()}, ids.numel());
   return ids;
 }
 
@@ -243,10 +330,15 @@ void grouped_scatter_add_in_place(In base, In x, In counts, In groups) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
-  define<gather_rows_shape, gather_rows>(library, "gather_rows(Tensor x, Tensor index) -> Tensor");
-  define<segment_reduce_shape, segment_reduce>(library,
-                                               "segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, "
-                                               "Tensor? weights=None, str reduce=\"sum\") -> Tensor");
+  define<gather_rows_shape, gather_rows>(library,
+                                         "gather_rows(Tensor x, Tensor index, int batch_dims=0, Tensor? "
+                                         "source=None, Tensor? offsets=None) -> Tensor");
+  define<segment_reduce_shape, segment_reduce>(
+      library,
+      "segment_reduce(Tensor x, Tensor offsets, Tensor? index=None, "
+      "Tensor? weights=None, str reduce=\"sum\", Tensor? slot=None) -> Tensor");
+  define_discrete<segment_ids_shape<true>, segment_ids<true>>(
+      library, "segment_ids(Tensor offsets, SymInt size) -> Tensor");
   define<grouped_scatter_add_shape, grouped_scatter_add>(
       library, "grouped_scatter_add(Tensor base, Tensor x, Tensor counts, Tensor groups) -> Tensor");
   define_in_place<ops::grouped_scatter_add_, grouped_scatter_add_in_place_shape, grouped_scatter_add_in_place,
@@ -257,7 +349,10 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library, "_scaled_gather(Tensor x, Tensor index, Tensor weights) -> Tensor");
   define<row_dots_shape, row_dots>(
       library, "_row_dots(Tensor a, Tensor? a_index, Tensor b, Tensor b_index) -> Tensor");
-  define<segment_ids_shape, segment_ids>(library, "_segment_ids(Tensor offsets, SymInt entries) -> Tensor");
+  define_discrete<flat_rows_shape, flat_rows>(
+      library, "_flat_rows(Tensor index, int batch_dims, SymInt rows) -> Tensor");
+  define<segment_ids_shape<false>, segment_ids<false>>(
+      library, "_segment_ids(Tensor offsets, SymInt entries) -> Tensor");
   define<reduce_ties_shape, reduce_ties>(library,
                                          "_reduce_ties(Tensor values, Tensor offsets, Tensor? index, Tensor "
                                          "rivals, Tensor own, bool share) -> Tensor");
