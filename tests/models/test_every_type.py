@@ -1,5 +1,7 @@
 """Every image-text-to-text type of the installed transformers, and some language models, against stock."""
 
+import traceback
+
 import pytest
 import transformers
 
@@ -26,14 +28,16 @@ FAMILIES = {
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-def test_every_type_agrees_with_stock(device, subtests):
-    rows = {}
+def test_every_type_agrees_with_stock(device):
+    rows, failures = {}, []
     for model_type in every_type.TYPES:
-        with subtests.test(model_type):
-            try:
-                rows[model_type] = survey.compare(model_type, device)
-            except every_type.Unbuildable as reason:
-                pytest.skip(str(reason))
+        try:
+            rows[model_type] = survey.compare(model_type, device)
+        except every_type.Unbuildable:  # the counts below allow for a few
+            continue
+        except Exception:
+            failures.append(f"{model_type}: {traceback.format_exc()}")
+    assert not failures, "\n".join(failures)
 
     patched = [row for row in rows.values() if row]
     assert sum(row.has_image for row in patched) >= 75

@@ -138,3 +138,31 @@ def test_unstack_and_stack(device, near, inner):
     for i in range(2):
         assert_equal(parts[i].squeeze(), x[:, i].squeeze())
     assert_equal(mm.stack(parts, 1).flatten(), x.flatten())
+
+
+def test_padding(device, near):
+    x, tokens = sample(device, near)
+    mask = tokens[None] > 0
+    rows, offsets = mm.unpad(x[None], mask, len(x) - 1)
+    assert offsets.tolist() == [0, len(x) - 1]
+    assert_rows(rows, x, tokens[1:])
+    assert_rows(mm.repad(rows, mask)[0, 1:], x, tokens[1:])
+
+
+LAYERS = {
+    "rms_norm": mm.rms_norm,
+    "gated_activation": lambda x: mm.gated_activation(x, x),
+    "rotary": lambda x: mm.rotary(x, x[..., :64], x[..., 64:128]),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layers(layer, device, near):
+    """Both tensors would take 17 GB, so the result is large in one call and the input's span in another."""
+    rows, function = near(WIDTH), LAYERS[layer]
+    few = torch.randn(7, WIDTH, device=device).bfloat16()
+    out = function(few.expand(rows // 7 + (rows * WIDTH % 2**31 < 2**30), -1, -1))
+    assert all(torch.equal(part, function(few).expand_as(part)) for part in out.split(PIECE // few.numel()))
+    del out
+    ends = few.new_empty(rows, WIDTH)[:: rows - 1].copy_(few[:2])
+    assert torch.equal(function(ends), function(few[:2]))

@@ -258,3 +258,21 @@ def test_errors():
         "expected softcap to be positive": lambda: mm.linear_cross_entropy(x, x, target, softcap=0.0),
     }.items():
         assert expected in message_of(call)
+
+
+@pytest.mark.parametrize("is_wanted", [False, True])
+def test_a_weights_gradient_is_computed_only_if_it_is_wanted(is_wanted, device):
+    class Sizes(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            results = op(*args, **(kwargs or {}))
+            if op.name() in ("mmops::_rms_norm_backward", "mmops::_class_gradients"):
+                sizes.append(results[1].numel())
+            return results
+
+    x, scale, head = (
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 8), (8,), (3, 8))
+    )
+    loss, sizes = mm.linear_cross_entropy(mm.rms_norm(x, scale), head, x.argmax(1) % 3), []
+    with Sizes():
+        torch.autograd.grad(loss, [x, scale, head] if is_wanted else [x])
+    assert sizes == ([24, 8] if is_wanted else [0, 0])
