@@ -5,7 +5,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec
+from typing import Any
 
 from torch import nn
 
@@ -13,7 +13,6 @@ KINDS = "merge", "experts", "norm", "rotary", "mlp", "vision", "positions"
 OPTIONS = "skip_padding", "skip_logits"
 
 Method = Callable[..., Any]
-Parameters = ParamSpec("Parameters")
 
 
 class Unfit(Exception):
@@ -59,12 +58,15 @@ class Patch:
 Found = Iterator[tuple[nn.Module, Patch | Unfit]]
 
 
-def recipe(make: Callable[Parameters, Patch]) -> Callable[Parameters, Patch]:
+def recipe(make: Callable[..., Patch]) -> Callable[..., Patch]:
     """Equal arguments give the same patch. Pickles name the function and hold the arguments."""
 
-    @functools.wraps(make)
-    def noted(*args: Any, **kwargs: Any) -> Patch:
-        return dataclasses.replace(make(*args, **kwargs), made_by=(cached, args))
+    made: dict[Any, Patch] = {}  # torch.compile cannot compare the functions of `functools.cache`
 
-    cached: Any = functools.cache(noted)
+    @functools.wraps(make)
+    def cached(*args: Any) -> Patch:
+        if args not in made:
+            made[args] = dataclasses.replace(make(*args), made_by=(cached, args))
+        return made[args]
+
     return cached
