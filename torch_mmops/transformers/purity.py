@@ -7,6 +7,7 @@ patch watches.
 import ast
 import dis
 from collections.abc import Collection
+from types import CodeType
 from typing import Any
 
 import torch
@@ -49,26 +50,33 @@ def _is_of_settings(test: ast.AST, module: str | None) -> bool:
     return all(_is_of_settings(part, module) for part in ast.iter_child_nodes(test))
 
 
-def _check_branches(function: Any) -> None:
-    tree = source.tree(function)
-    module = tree.args.args[0].arg if "." in function.__qualname__ and tree.args.args else None
-    for node in ast.walk(tree):
-        match node:
-            case ast.If(_, [ast.Raise()]):
-                pass
-            case ast.If(test) | ast.IfExp(test) | ast.While(test) if not _is_of_settings(test, module):
-                raise Unfit(f"it branches on {ast.unparse(test)}")
+def _check_branches(node: ast.AST, module: str | None) -> None:
+    match node:
+        case ast.If(_, [ast.Raise()], []):
+            return
+        case ast.ListComp(_, [loop]) if ast.unparse(loop.iter).endswith(".shape)"):  # it only builds a shape
+            return
+        case ast.If(test) | ast.IfExp(test) | ast.While(test) if not _is_of_settings(test, module):
+            raise Unfit(f"it branches on {ast.unparse(test)}")
+    for part in ast.iter_child_nodes(node):
+        _check_branches(part, module)
+
+
+def _instructions(code: CodeType) -> set[str]:
+    nested = (_instructions(value) for value in code.co_consts if isinstance(value, CodeType))
+    return {instruction.opname for instruction in dis.get_instructions(code)}.union(*nested)
 
 
 def check_code(reach: source.Reach) -> None:
     if lookups := reach.names & {"getattr", "hasattr", "vars", "__dict__"}:
         raise Unfit(f"it uses {min(lookups)}, so we cannot tell what it reads")
     for function in reach.functions:
-        instructions = {instruction.opname for instruction in dis.get_instructions(function)}
+        instructions = _instructions(function.__code__)
         if instructions & _STORES:
             raise Unfit(f"its {function.__name__} changes an object")
         if any("JUMP" in name for name in instructions):
-            _check_branches(function)
+            is_method = "." in function.__qualname__
+            _check_branches(source.tree(function), function.__code__.co_varnames[0] if is_method else None)
 
 
 def check(module: nn.Module) -> None:
