@@ -173,3 +173,20 @@ def wrapped(model, wrap, order):
 
 def state_of(model):
     return [(type(module), sorted(vars(module))) for module in model.modules()]
+
+
+def is_lenient(name):
+    """Whether stock allows features to be left over."""
+    try:
+        return bool(model(name, "cpu")(**with_spare_features(name, "cpu")))
+    except ValueError:
+        return False
+
+
+def with_spare_features(name, device):
+    images = {
+        key: value
+        for key, value in batch(name, device, video=False).items()
+        if "pixel" in key or "grid" in key
+    }
+    return batch(name, device, images=False) | images

@@ -20,31 +20,16 @@ from tiny_models import (
     NAMES,
     assert_same_step,
     generate,
+    is_lenient,
     state_of,
     stock_and_patched,
     train_step,
     with_gradients,
+    with_spare_features,
 )
 
 each_model = pytest.mark.parametrize("name", NAMES)
 IDEFICS = "idefics3", "smolvlm"
-
-
-def is_lenient(name):
-    """Whether stock allows features to be left over."""
-    try:
-        return bool(tiny_models.model(name, "cpu")(**with_spare_features(name, "cpu")))
-    except ValueError:
-        return False
-
-
-def with_spare_features(name, device):
-    images = {
-        key: value
-        for key, value in tiny_models.batch(name, device, video=False).items()
-        if "pixel" in key or "grid" in key
-    }
-    return tiny_models.batch(name, device, images=False) | images
 
 
 def miscounted(batch, surplus):

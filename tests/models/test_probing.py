@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import pickle
 import sys
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch_mmops.transformers import patch, patching, probe, report, sizes
 
@@ -51,9 +53,11 @@ def test_no_weight_hook_or_random_state_is_touched(name):
                     None if tensor is None else Unreadable._make_wrapper_subclass(Unreadable, tensor.shape)
                 )
     before = torch.get_rng_state(), state_of(model), model.config.to_dict()
-    with nn.modules.module.register_module_forward_hook(lambda *_: calls.append(1)):
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: calls.append(module)):
         assert report(model).left == expected.left
-    assert not calls and torch.equal(torch.get_rng_state(), before[0])
+    # Some releases make a function a module, which every model shares.
+    assert all(type(module).__name__ == "Func" for module in calls)
+    assert torch.equal(torch.get_rng_state(), before[0])
     assert (state_of(model), model.config.to_dict()) == before[1:]
 
 
@@ -124,6 +128,29 @@ def test_rows_that_are_not_packed_keep_stocks_mask():
     )
     model(batch["input_ids"], use_cache=False)
     assert masks == [None]
+
+
+def test_a_global_hook_lets_no_wrong_form_through():
+    class Swapped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.c, self.act = nn.Linear(4, 8), nn.Linear(4, 8), nn.Linear(8, 4), nn.SiLU()
+
+        def forward(self, x):
+            return self.c(self.a(x) * self.act(self.b(x)))
+
+    stock, x = Swapped(), torch.randn(3, 4)
+    patched = copy.deepcopy(stock)
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert patch(patched) == [""]
+    torch.testing.assert_close(patched(x), stock(x))
+
+
+def test_a_probe_that_only_reaches_stocks_code_proves_nothing(monkeypatch):
+    model = tiny_models.model("qwen2_vl", "cpu")
+    sdpa = functools.partial(ALL_ATTENTION_FUNCTIONS["sdpa"])
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._local_mapping, "sdpa", sdpa)
+    assert report(model).left["vision"]["model.visual.blocks.0.attn"] == "the probe does not reach our code"
 
 
 def test_the_callers_modes_do_not_matter():

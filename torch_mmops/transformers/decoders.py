@@ -96,26 +96,22 @@ def _trials(twin: Any) -> Iterator[probe.Trial]:
 
 
 @probe.proof()
-def _prove(model: nn.Module, form: padding.Form) -> None:
+def _prove(model: nn.Module, stack: tuple[str, str]) -> None:
     twin, unturned = _twin(model)
-    layers = twin.get_submodule(form.layers)
+    form, layers = padding.Form(*stack, twins.settings(twin)), twin.get_submodule(stack[0])
     for layer in layers:  # an index along the sequence may matter only past the probe's length
         layer._compiled_call_impl = partial(_without_indices, layer._compiled_call_impl)
-    trials = list(_trials(twin))
+    placed = [(getattr(layer, form.attention), attention.over_sequences(*padding.KINDS)) for layer in layers]
     with probe.patched(unturned):
-        expected = [trial() for trial in trials]
-        placed = [
-            (getattr(layer, form.attention), attention.over_sequences(*padding.KINDS)) for layer in layers
-        ]
+        expected = probe.Expected(list(_trials(twin)), probe.LOOSE)
         with probe.patched([*placed, (twin, padding.packed(form)), (twin, padding.unpadded(form))]):
             if not attention.take_sequences(layers, form.attention, is_causal=True):
                 raise Unfit("its attention has a window, or is not causal")
             try:
-                results = [trial() for trial in trials]
+                if not expected.is_met():
+                    raise Unfit("something other than attention mixes its tokens, or tells their places")
             except (AttributeError, TypeError) as error:
                 raise Unfit(f"it uses its mask or its cache outside attention ({error})") from None
-    if not all(map(partial(probe.agree, tolerance=probe.LOOSE), results, expected)):
-        raise Unfit("something other than attention mixes its tokens, or tells their places")
 
 
 def _without_indices(forward: Any, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +141,7 @@ def recognise(module: Any) -> Found:
         parts = [getattr(layer, form.attention) for layer in module.get_submodule(form.layers)]
         for cls in set(map(own_class, parts)):
             source.check_authors(cls, source.reach(cls).links[:1])
-        _prove(module, form)
+        _prove(module, (form.layers, form.attention))
         yield from ((module, padding.packed(form)), (module, padding.unpadded(form)))
         yield from ((part, attention.over_sequences(*padding.KINDS)) for part in parts)
     elif _makes_masks(module) and any(map(is_decoder, module.children())):

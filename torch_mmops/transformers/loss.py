@@ -33,11 +33,9 @@ class _Unprojected:
     def __mul__(self, factor: Any) -> "_Unprojected":
         if not isinstance(factor, (int, float)) or factor <= 0:
             return NotImplemented
-        return (
-            replace(self, scale=self.scale * factor)
-            if self.cap is None
-            else replace(self, cap=self.cap * factor)
-        )
+        if self.cap is None:
+            return replace(self, scale=self.scale * factor)
+        return replace(self, cap=self.cap * factor)
 
     def __truediv__(self, divisor: Any) -> "_Unprojected":
         return self * (1 / divisor)
@@ -153,9 +151,10 @@ def without_logits(inner: str | None) -> Patch:
 
 
 class _Body(twins.Bend):
-    """Stands in for all that comes before the head, and for its output."""
+    """Stands in for all that comes before the head."""
 
     def __init__(self, holder: list[Tensor]) -> None:
+        """`holder` has the hidden states of the trial that runs."""
         super().__init__()
         self.holder = holder
 
@@ -174,9 +173,9 @@ class _Output(tuple[Tensor]):
 def _twin(model: Any, inner: str | None, holder: list[Tensor]) -> Any:
     twin = twins.twin(model, lambda part: _Body(holder))
     configs = [twin.config, *(getattr(twin.config, name, None) for name in twin.config.sub_configs)]
-    for attributes in (vars(holder) for holder in (twin, *configs) if holder is not None):
-        if "vocab_size" in attributes:
-            attributes["vocab_size"] = twins.TOKENS
+    for sized in filter(None, (twin, *configs)):
+        if "vocab_size" in vars(sized):
+            sized.vocab_size = twins.TOKENS
     if inner:
         twin._modules[inner] = _twin(getattr(model, inner), None, holder)
     else:
@@ -199,7 +198,8 @@ def _prove(model: nn.Module, inner: str | None) -> Patch:
     ]
     trials[0]()  # a failure here is not ours
     try:
-        return probe.choose(_WHAT, twin, [without_logits(inner)], trials)
+        with probe.patched([(getattr(twin, inner), without_logits(None))] if inner else []):
+            return probe.choose(_WHAT, twin, [without_logits(inner)], trials)
     except (TypeError, AttributeError, IndexError):
         raise Unfit("it does more to its logits than scale and cap them") from None
 

@@ -78,7 +78,7 @@ def _prove(norm: nn.Module) -> Patch:
 
     single, half = torch.float32, torch.bfloat16
     trials: list[probe.Trial] = [
-        partial(trial, scale, single, single, scale == 1) for scale in (1, 2**-12, 2**12)
+        partial(trial, scale, single, single, scale != 1) for scale in (1, 2**-12, 2**12)
     ]
     trials += [partial(trial, 1, *dtypes, False) for dtypes in ((half, single), (single, half), (half, half))]
     trials += [lambda: probe.observe(twin.float(), *(tensor[0] for tensor in (x, *gates)))]  # another rank

@@ -41,10 +41,8 @@ def _types_by_token(model: Any, ids: Tensor) -> Tensor:
 
 
 def _time_steps(model: Any, seconds: Any, videos: int) -> Tensor:
-    whole = (
-        torch.as_tensor([1] * videos if seconds is None else seconds, dtype=torch.float64).flatten().long()
-    )
-    return whole[:videos] * _vision(model).tokens_per_second
+    seconds = torch.as_tensor([1] * videos if seconds is None else seconds, dtype=torch.float64)
+    return seconds.flatten()[:videos].long() * _vision(model).tokens_per_second
 
 
 def _rope_index(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -98,12 +96,9 @@ def _batch(model: Any, videos: str | None) -> dict[str, Any]:
     start, image = (
         getattr(model.config, f"{name}_token_id", None) or 1 for name in ("vision_start", "image")
     )
-    rows = [
-        [(0, 0)]
-        + [token for kind, size in part for token in ((0, start), *[(kind, image)] * size, (0, 0))]
-        + [(0, 0)]
-        for part in (spans[:2], spans[2:])
-    ]
+    rows = [[(0, 0)], [(0, 0)]]  # of types and ids
+    for i, (kind, size) in enumerate(spans):
+        rows[i >= 2] += [(0, start), *[(kind, image)] * size, (0, 0)]
     tokens = nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], True, -1, "left")
     scale = torch.tensor([1, merge, merge])
     batch = {
@@ -137,7 +132,7 @@ def _prove(model: nn.Module, rate: Any) -> Patch:
     with suppress(TypeError):  # it needs a mask
         trial(None, "attention_mask")
         of_images.append(partial(trial, None, "attention_mask"))
-    kinds = ["timed"] * isinstance(rate, int) if _SECONDS in parameters else ["clips", "frames"]
+    kinds = ["clips", "frames"] if _SECONDS not in parameters else ["timed"] if isinstance(rate, int) else []
     for videos in kinds if {_TYPES, GRIDS[1]} <= {*parameters} else ():
         with suppress(Unfit, RuntimeError, IndexError, StopIteration):
             return choose(videos, *of_images, partial(trial, videos), partial(trial, videos, _SECONDS))

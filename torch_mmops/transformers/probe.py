@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten
 
 from torch_mmops.transformers import source, twins
@@ -107,13 +108,44 @@ def patched(placed: Iterable[tuple[nn.Module, Patch]]) -> Iterator[None]:
             set_patches(module, patches)
 
 
+class _Ops(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[Any] = []
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.append(op)
+        return op(*args, **(kwargs or {}))
+
+
+class Expected:
+    """What some trials give as stock."""
+
+    def __init__(self, trials: Sequence[Trial], tolerance: float = TIGHT) -> None:
+        self.trials, self.tolerance = trials, tolerance
+        self.results, self.ops = [trial() for trial in trials], self._ops()
+
+    def _ops(self) -> list[Any]:
+        with _Ops() as ops:
+            self.trials[0]()
+        return ops.seen
+
+    def is_met(self) -> bool:
+        pairs = zip(self.trials, self.results, strict=True)
+        if not all(agree(trial(), stock, self.tolerance) for trial, stock in pairs):
+            return False
+        if self._ops() == self.ops:  # a patch that hands a call back to stock proves nothing
+            raise Unfit("the probe does not reach our code")
+        return True
+
+
 def choose(
     what: str, twin: nn.Module, candidates: Iterable[Patch], trials: Sequence[Trial], tolerance: float = TIGHT
 ) -> Patch:
     """The first candidate with which every trial gives what it gives with none."""
-    expected = [trial() for trial in trials]
+    expected = Expected(trials, tolerance)
     for patch in candidates:
         with patched([(twin, patch)]):
-            if all(agree(run(), stock, tolerance) for run, stock in zip(trials, expected, strict=True)):
+            if expected.is_met():
                 return patch
     raise Unfit(f"its results are not those of {what}")

@@ -107,18 +107,13 @@ def rotary(function: str, forms: Forms) -> Patch:
 
 def _calls(function: Method) -> Iterator[tuple[tuple[int, int], list[Tensor], dict[str, int]]]:
     """Ways in which it might be called. The tables may have wider floats, and cover only some channels."""
-    (inputs, tables, _), has_axis = _Signature.of(function), _AXIS in source.parameters(function)
-    single, half = torch.float32, torch.bfloat16
+    inputs, tables, _ = _Signature.of(function)
+    other_axis = {_AXIS: 2} if _AXIS in source.parameters(function) else {}
     for (leading, table_leading), width in product(_LAYOUTS, (_WIDTH, _WIDTH // 2, _WIDTH // 4)):
         xs = [twins.draw(*leading, _WIDTH) for _ in inputs]
         cos, sin = twins.draw(2, *table_leading, width)
-        cases: list[Any] = [(single, single, {}), (half, single, {})] + [
-            (single, single, {_AXIS: 2})
-        ] * has_axis
-        for dtype, table_dtype, options in cases:
-            given = (
-                [cos.to(table_dtype), sin.to(table_dtype)] if len(tables) == 2 else [torch.complex(cos, sin)]
-            )
+        for dtype, options in (torch.float32, {}), (torch.bfloat16, {}), (torch.float32, other_axis):
+            given = [cos, sin] if len(tables) == 2 else [torch.complex(cos, sin)]
             yield (len(leading) + 1, len(table_leading) + 1), [*(x.to(dtype) for x in xs), *given], options
 
 

@@ -53,7 +53,9 @@ def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any
 
 @recipe
 def read_once(form: Form) -> Patch:
-    return Patch(padding.KINDS, {"forward": partial(_forward, form)}, knows=("forward",) * bool(form.grids))
+    return Patch(
+        padding.KINDS, {"forward": partial(_forward, form)}, knows=("forward",) if form.grids else ()
+    )
 
 
 def _may_be_on_host(own: type, method: str, name: str, tower: str) -> bool:
@@ -77,10 +79,8 @@ def _may_be_on_host(own: type, method: str, name: str, tower: str) -> bool:
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
             return True
         if isinstance(node, ast.Attribute) and node.attr == "tolist":
-            return {part.id for part in ast.walk(node) if isinstance(part, ast.Name)} <= {
-                name,
-                "self",
-            } or is_safe(node.value)
+            variables = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+            return variables <= {name, "self"} or is_safe(node.value)
         if isinstance(node, ast.Call):
             arguments = [*enumerate(node.args), *((keyword.arg, keyword.value) for keyword in node.keywords)]
             parts = [

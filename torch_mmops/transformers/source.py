@@ -199,7 +199,9 @@ def rebuilt(
                 links += reach(holder, name).links
             elif link not in links and _is_beside(value, function) and reach(holder, name).names & {*calls}:
                 links.append(link)
-                scope[name] = rebuilt(value, calls, None, links)
+                scope[name] = rebuilt(
+                    innermost(value) if isinstance(value, nn.Module) else value, calls, None, links
+                )
             links.append(link)
         if edit:
             module, definition = _parsed(code)

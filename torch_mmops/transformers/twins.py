@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from torch_mmops.transformers import source
+from torch_mmops.transformers import source, wrappers
 from torch_mmops.transformers.patches import Unfit
 from torch_mmops.transformers.patching import own_class
 
@@ -228,7 +228,7 @@ def twin(
             is_wrapper = callable(value) and hasattr(own, name)
             if not (name in _BOOKKEEPING or isinstance(value, Tensor) or is_wrapper):
                 vars(made)[name] = attribute(_apart(value) if name in names else value, module, made)
-        made.training = made.gradient_checkpointing = False
+        vars(made).update({"training": False, "gradient_checkpointing": False, wrappers.TWIN: True})
         made._compiled_call_impl = lambda *args, **kwargs: made.forward(
             *args, **kwargs
         )  # no global hook runs

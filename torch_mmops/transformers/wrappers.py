@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+TWIN = "_mmops_twin"  # an attribute of twins, for which no global hook runs
 Place = tuple[Any, Callable[[Any], None]]  # a value, and how to replace it
 
 
@@ -62,8 +63,7 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
+        or ((hooks._global_forward_hooks or hooks._global_forward_pre_hooks) and TWIN not in module.__dict__)
     )
 
 
