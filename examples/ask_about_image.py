@@ -15,7 +15,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, AutoTokeniz
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.utils import is_torchvision_available
 
-from torch_mmops.transformers import patch
+from torch_mmops.transformers import patch, report
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -62,7 +62,8 @@ def main() -> None:
         parser.error(f"cannot read the image: {error}")
 
     model, processor = load(arguments.model, arguments.device)
-    print("patched:", ", ".join(name or type(model).__name__ for name in patch(model)))
+    patch(model)
+    print(report(model))
     print(
         processor.decode(ask(model, processor, image, arguments.question), skip_special_tokens=True).strip()
     )
