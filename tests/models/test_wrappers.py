@@ -172,6 +172,7 @@ def test_a_forward_assigned_to_the_instance_wins(order):
 @each_order
 @pytest.mark.filterwarnings("ignore:torch_mmops leaves")
 def test_liger_kernel(order, cuda, monkeypatch):
+    monkeypatch.setenv("LIGER_FUSED_MOE_AUTOTUNE", "0")  # which takes two minutes
     liger = pytest.importorskip("liger_kernel.transformers")
     name = "qwen3_vl_moe"
     stock, model = (
