@@ -7,7 +7,7 @@ from torch_mmops import _batching, _extension, _functional  # noqa: F401  (they 
 from torch_mmops.experts import grouped_mlp
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
-from torch_mmops.layers import gated_activation, linear_cross_entropy, rms_norm, rotary
+from torch_mmops.layers import gated_activation, gated_linear, linear_cross_entropy, rms_norm, rotary
 from torch_mmops.layout import permute, stack, unstack
 from torch_mmops.modality import (
     masked_scatter_rows,
@@ -42,6 +42,7 @@ __all__ = [
     "dispatch",
     "frame_offsets",
     "gated_activation",
+    "gated_linear",
     "gather_rows",
     "grouped_mlp",
     "grouped_scatter_add",

@@ -53,6 +53,23 @@ def gated_activation(gate: Tensor, up: Tensor | None = None, activation: str = "
     return _gated_activation(gate, up, activation)
 
 
+def gated_linear(
+    gate: Tensor, up: Tensor | None, weight: Tensor, bias: Tensor | None = None, activation: str = "silu"
+) -> Tensor:
+    """Returns `F.linear(gated_activation(gate, up, activation), weight, bias)`, and saves only its inputs.
+
+    That is a third less than the two calls save. Under autocast the inputs are cast as for `F.linear`.
+
+    Args:
+        gate: as in `gated_activation`, whose result is `[..., I]`.
+        up: likewise.
+        weight: `[H, I]`.
+        bias: `[H]`.
+        activation: as in `gated_activation`.
+    """
+    return torch.ops.mmops.gated_linear(gate, up, weight, bias, activation)
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -82,5 +99,6 @@ def linear_cross_entropy(
 
 _batching.register("rotary", "_rotary_transposed", "rms_norm", leading=("x",))
 _batching.register("gated_activation", leading=("gate", "up"))
-_batching.register("_rms_norm_backward", "_gated_activation_backward", "_class_losses", "_class_gradients")
-_batching.register_composite("linear_cross_entropy")
+_batching.register("_rms_norm_backward", "_gated_activation_backward", "_gate_and_backward")
+_batching.register("_class_losses", "_class_gradients")
+_batching.register_composite("gated_linear", "linear_cross_entropy")

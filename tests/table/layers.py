@@ -56,6 +56,25 @@ def gate_reference(gate, up=None, activation="silu"):
     return ACTIVATIONS[activation](gate) * up
 
 
+def linear_reference(gate, up, weight, bias=None, activation="silu"):
+    return F.linear(gate_reference(gate, up, activation), weight, bias)
+
+
+def gated_linear(are_halves, activation):
+    def sample(m):
+        gate = last_dim(m, m.n, factor=1 + are_halves)
+        weight = m.place(m.data(5, width(m)).cpu() * max(width(m), 1) ** -0.5)
+        return (
+            gate,
+            None if are_halves else last_dim(m, m.n),
+            weight,
+            m.data(5) if are_halves else None,
+            activation,
+        )
+
+    return sample
+
+
 def loss_reference(input, weight, target, bias=None, reduction="mean", ignore_index=-100, softcap=None):
     logits = F.linear(input, weight, bias)
     logits = softcap * torch.tanh(logits / softcap) if softcap else logits
@@ -105,6 +124,8 @@ ENTRIES = [
         gate_reference,
         "halves",
     ),
+    computes(mm.gated_linear, gated_linear(False, "silu"), linear_reference, "silu", multiplies=True),
+    computes(mm.gated_linear, gated_linear(True, "gelu"), linear_reference, "halves-biased", multiplies=True),
     computes(mm.linear_cross_entropy, loss(False, "mean", None), loss_reference, "mean", multiplies=True),
     computes(
         mm.linear_cross_entropy, loss(True, "none", 2.0), loss_reference, "biased-capped", multiplies=True

@@ -34,13 +34,25 @@ struct GateBackward : Gate<2, 3> {
   }
 };
 
+// The same, and then out.
+struct GateAndBackward : Gate<3, 3> {
+  template <class Real>
+  MMOPS_HOST_DEVICE static void apply(Activated<Real> gate, const Real (&in)[3], Real (&out)[3]) {
+    out[0] = in[2] * in[1] * gate.slope;
+    out[1] = in[2] * gate.value;
+    out[2] = gate.value * in[1];
+  }
+};
+
 namespace cpu {
 void run(const GateForward& job, const Context& context);
 void run(const GateBackward& job, const Context& context);
+void run(const GateAndBackward& job, const Context& context);
 }  // namespace cpu
 namespace cuda {
 void run(const GateForward& job, const Context& context);
 void run(const GateBackward& job, const Context& context);
+void run(const GateAndBackward& job, const Context& context);
 }  // namespace cuda
 
 }  // namespace mmops

@@ -46,4 +46,8 @@ void run(const GateBackward& job, const Context&) {
   visit_float(job.dtype, [&](auto type) { run_gate<typename decltype(type)::type>(job); });
 }
 
+void run(const GateAndBackward& job, const Context&) {
+  visit_float(job.dtype, [&](auto type) { run_gate<typename decltype(type)::type>(job); });
+}
+
 }  // namespace mmops::cpu

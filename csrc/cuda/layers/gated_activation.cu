@@ -65,5 +65,6 @@ void launch_gate(const Job& job, const Context& context) {
 
 void run(const GateForward& job, const Context& context) { launch_gate(job, context); }
 void run(const GateBackward& job, const Context& context) { launch_gate(job, context); }
+void run(const GateAndBackward& job, const Context& context) { launch_gate(job, context); }
 
 }  // namespace mmops::cuda

@@ -16,16 +16,7 @@ Activation parse_activation(const Op& op, std::string_view name) {
   return Activation(found - kActivationNames);
 }
 
-namespace {
-
-using Gradients = std::tuple<Tensor, Tensor>;
-
-Activation parse(In gate, std::string_view name) {
-  return parse_activation({"gated_activation", {"gate", gate}}, name);
-}
-
-// Returns the shape of the result.
-c10::SymDimVector check(const Op& op, In gate, OptionalIn up, std::string_view activation) {
+c10::SymDimVector check_gate(const Op& op, In gate, OptionalIn up, std::string_view activation) {
   parse_activation(op, activation);
   op.check_real({"gate", gate});
   op.check_dim({"gate", gate}, 1);
@@ -43,6 +34,14 @@ c10::SymDimVector check(const Op& op, In gate, OptionalIn up, std::string_view a
   return shape;
 }
 
+namespace {
+
+using Gradients = std::tuple<Tensor, Tensor>;
+
+Activation parse(In gate, std::string_view name) {
+  return parse_activation({"gated_activation", {"gate", gate}}, name);
+}
+
 // With `are_halves`, a tensor that holds both gate and up is listed twice, and the second is its upper half.
 template <class Job, int kCount = Job::kOutputs + Job::kInputs>
 Job gate_job(const Op& op, const std::array<const Tensor*, kCount>& tensors, int64_t columns, bool are_halves,
@@ -57,12 +56,12 @@ Job gate_job(const Op& op, const std::array<const Tensor*, kCount>& tensors, int
 
 Tensor forward_shape(In gate, OptionalIn up, std::string_view activation) {
   const Op op("gated_activation", {"gate", gate});
-  return op.empty(check(op, gate, up, activation), gate.scalar_type());
+  return op.empty(check_gate(op, gate, up, activation), gate.scalar_type());
 }
 
 Tensor forward(In gate, OptionalIn up, std::string_view activation) {
   const Op op("gated_activation", {"gate", gate});
-  const Tensor out = op.empty(check(op, gate, up, activation), gate.scalar_type());
+  const Tensor out = op.empty(check_gate(op, gate, up, activation), gate.scalar_type());
   const Backend backend = op.open();
   if (out.numel() > 0)
     backend.run(gate_job<GateForward>(op, {&out, &gate, given(up) ? &*up : &gate}, out.size(-1), !given(up),
@@ -74,7 +73,7 @@ Gradients backward_shape(In grad, In gate, OptionalIn up, std::string_view activ
   const Op op("gated_activation", {"gate", gate});
   op.check_device({"grad", grad});
   op.check_same_dtype({"grad", grad}, {"gate", gate});
-  op.check_shape({"grad", grad}, check(op, gate, up, activation), "that of the result");
+  op.check_shape({"grad", grad}, check_gate(op, gate, up, activation), "that of the result");
   return {op.empty(gate.sym_sizes(), gate.scalar_type()),
           given(up) ? op.empty(gate.sym_sizes(), gate.scalar_type()) : op.empty({0}, gate.scalar_type())};
 }
@@ -88,6 +87,22 @@ Gradients backward(In grad, In gate, OptionalIn up, std::string_view activation)
         op, {&gate_grad, given(up) ? &up_grad : &gate_grad, &gate, given(up) ? &*up : &gate, &grad},
         grad.size(-1), !given(up), activation));
   return {gate_grad, up_grad};
+}
+
+std::tuple<Tensor, Tensor, Tensor> both_shape(In grad, In gate, OptionalIn up, std::string_view activation) {
+  return std::tuple_cat(backward_shape(grad, gate, up, activation),
+                        std::tuple(forward_shape(gate, up, activation)));
+}
+
+std::tuple<Tensor, Tensor, Tensor> both(In grad, In gate, OptionalIn up, std::string_view activation) {
+  const auto [gate_grad, up_grad, out] = both_shape(grad, gate, up, activation);
+  const Op op("gated_activation", {"gate", gate});
+  const Backend backend = op.open();
+  if (grad.numel() > 0)
+    backend.run(gate_job<GateAndBackward>(
+        op, {&gate_grad, given(up) ? &up_grad : &gate_grad, &out, &gate, given(up) ? &*up : &gate, &grad},
+        grad.size(-1), !given(up), activation));
+  return {gate_grad, up_grad, out};
 }
 
 // `up`, and the activation of `gate` with its derivative, composed of ATen's ops.
@@ -117,7 +132,7 @@ struct Composed {
 
 Tensor forward_autograd(In gate, OptionalIn up, std::string_view activation) {
   if (has_tangent({gate, value_of(up)})) {
-    check(Op("gated_activation", {"gate", gate}), gate, up, activation);
+    check_gate(Op("gated_activation", {"gate", gate}), gate, up, activation);
     const Composed composed(gate, up, parse(gate, activation));
     return composed.value.mul(composed.up).to(gate.scalar_type());
   }
@@ -151,6 +166,9 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define<backward_shape, backward, backward_autograd>(
       library,
       "_gated_activation_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor)");
+  define_discrete<both_shape, both>(
+      library,
+      "_gate_and_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor, Tensor)");
 }
 
 }  // namespace mmops

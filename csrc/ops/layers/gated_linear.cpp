@@ -1,0 +1,81 @@
+// gated_linear: a composite of the gate and a product. Autograd would keep the gate's result for the weight's
+// gradient. Our backward has the gate's inputs in registers anyway, and writes that result again.
+#include "ops/core/precompiled.h"
+
+#include <ATen/ops/linear.h>
+
+#include "ops/core/autocast.h"
+#include "ops/core/autograd.h"
+#include "ops/layers/ops.h"
+
+namespace mmops {
+namespace {
+
+Tensor as_matrix(In tensor) {
+  const SymIntArrayRef sizes = tensor.sym_sizes();
+  return tensor.reshape_symint({c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()});
+}
+
+Tensors backward(const Backward& b) {
+  const auto [gate, up, weight] = b.tensors<3>();
+  const std::string_view activation = kActivationNames[b.integer(0)];
+  const bool needs_inputs = b.needs[0] || b.needs[1], needs_weight = b.needs[2];
+
+  Tensors grads(4);
+  Tensor gated;
+  if (needs_inputs) {
+    const Tensor gated_grad = b.grad().matmul(weight);
+    if (needs_weight && !is_differentiated({gated_grad, gate, up}))
+      std::tie(grads[0], grads[1], gated) = ops::gate_and_backward(gated_grad, gate, up, activation);
+    else
+      std::tie(grads[0], grads[1]) = ops::gated_activation_backward(gated_grad, gate, up, activation);
+    if (!up.defined()) grads[1].reset();
+  }
+  if (needs_weight) {
+    if (!gated.defined()) gated = ops::gated_activation(gate, up, activation);
+    grads[2] = as_matrix(b.grad()).t().mm(as_matrix(gated));
+  }
+  if (b.needs[3]) grads[3] = as_matrix(b.grad()).sum(0);
+  return grads;
+}
+
+Tensor gated_linear(In given_gate, OptionalIn given_up, In given_weight, OptionalIn given_bias,
+                    std::string_view activation) {
+  const Op op("gated_linear", {"gate", given_gate});
+  const auto cast = [&](Arg arg) {
+    op.check_device(arg);
+    return autocast(arg.tensor);
+  };
+  const Tensor gate = cast({"gate", given_gate}), up = given(given_up) ? cast({"up", *given_up}) : Tensor(),
+               weight = cast({"weight", given_weight}),
+               bias = given(given_bias) ? cast({"bias", *given_bias}) : Tensor();
+  const SymInt inner = check_gate(op, gate, up, activation).back();
+  op.check_same_dtype({"weight", weight}, {"gate", gate});
+  op.check_dim({"weight", weight}, 2, 2);
+  op.check_shape({"weight", weight}, {weight.sym_size(0), inner}, "a column for each channel of the gate");
+  if (bias.defined()) {
+    op.check_same_dtype({"bias", bias}, {"gate", gate});
+    op.check_shape({"bias", bias}, weight.sym_size(0), "an entry for each row of weight");
+  }
+
+  const auto compute = [&] { return at::linear(ops::gated_activation(gate, up, activation), weight, bias); };
+  const Tensors inputs{gate, up, weight, bias};
+  History history{"MmopsGatedLinearBackward", inputs};
+  if (!history || has_tangent(inputs)) return compute();
+  const Tensor out = [&] {
+    const at::AutoDispatchBelowADInplaceOrView guard;
+    return compute();
+  }();
+  history.record(out, {{gate, up, weight}, {int64_t(parse_activation(op, activation))}}, backward);
+  return out;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(mmops, library) {
+  define_composite<gated_linear>(library,
+                                 "gated_linear(Tensor gate, Tensor? up, Tensor weight, Tensor? bias=None, "
+                                 "str activation=\"silu\") -> Tensor");
+}
+
+}  // namespace mmops
