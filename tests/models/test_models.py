@@ -244,3 +244,15 @@ def test_names_and_signatures_are_stock(name, tmp_path):
     patched.save_pretrained(tmp_path)
     assert patched.config.architectures == [type(stock).__name__]
     assert state_of(type(patched).from_pretrained(tmp_path))[0][0] is type(stock)
+
+
+def test_only_a_fault_of_the_merge_is_blamed_on_the_features(device):
+    model, batch = stock_and_patched("llava", device)[1], tiny_models.batch("llava", device)
+
+    def misuse(_, args, output):
+        torch_mmops.gather_rows(torch.ones(2, 1, device=device), torch.tensor([2], device=device))
+        torch_mmops.check_errors()
+
+    model.model.language_model.register_forward_hook(misuse)
+    with pytest.raises(IndexError, match=r"^mmops::gather_rows"):
+        model(**batch)

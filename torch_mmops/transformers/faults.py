@@ -9,9 +9,18 @@ from transformers.utils.generic import ModelOutput
 import torch_mmops as mm
 from torch_mmops.transformers.patches import Method, Patch, recipe
 
+_MERGING_OPS = tuple(
+    f"mmops::{op}:" for op in ("masked_scatter_rows", "combine", "route_plan", "mrope_positions")
+)
+
+
+def mismatch(detail: object) -> IndexError:
+    return IndexError(f"image or video features do not match their placeholder tokens: {detail}")
+
 
 def explained(fault: IndexError) -> IndexError:
-    return IndexError(f"image or video features do not match their placeholder tokens: {fault}")
+    """Whichever later op raised it. A fault that is not the merge's, such as the loss's, stays as it is."""
+    return mismatch(fault) if str(fault).startswith(_MERGING_OPS) else fault
 
 
 def _settle(model: nn.Module) -> IndexError | None:
@@ -36,22 +45,18 @@ def _forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         return stock(model, *args, **kwargs)
     try:
         output = stock(model, *args, **kwargs)
-    except Exception as error:
-        if fault := _settle(model):
-            raise fault from error
-        raise
-    # The ids are where the features are merged, unless the model is offloaded.
-    places = [
-        kwargs.get("input_ids"),
-        *args[:1],
-        output[0] if isinstance(output, (tuple, ModelOutput)) else output,
-    ]
-    if devices := [place.device for place in places if isinstance(place, torch.Tensor) and place.is_cuda]:
-        try:
+        # The ids are where the features are merged, unless the model is offloaded.
+        first = output[0] if isinstance(output, (tuple, ModelOutput)) else output
+        places = [kwargs.get("input_ids"), *args[:1], first]
+        if devices := [place.device for place in places if isinstance(place, torch.Tensor) and place.is_cuda]:
             torch.ops.mmops._raise_fault(devices[0].index)
-        except IndexError as fault:
-            _settle(model)  # kernels that are still queued may meet the same mismatch
-            raise explained(fault) from None
+    except Exception as error:
+        later = _settle(model)  # kernels that are still queued may meet the same mismatch
+        if isinstance(error, IndexError) and (fault := explained(error)) is not error:
+            raise fault from None
+        if later:
+            raise later from error
+        raise
     return output
 
 

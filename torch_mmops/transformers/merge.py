@@ -47,7 +47,7 @@ def _scatter(embeds: Tensor, mask: Tensor, features: Tensor, is_counted: bool) -
         or is_distributed(embeds)
     ):
         if is_counted and mask.expand_as(embeds).sum() != features.numel():
-            raise faults.explained(IndexError(f"they have {features.numel()} elements"))
+            raise faults.mismatch(f"they have {features.numel()} elements")
         return embeds.masked_scatter(mask, features)
     mask, features = mask[..., 0], features.reshape(-1, width)
     if not is_counted:
