@@ -14,8 +14,7 @@ from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-import torch_mmops as mm
-from torch_mmops.transformers import source
+from torch_mmops.transformers import caches, source
 from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name, is_in_force, own_class
 
@@ -137,34 +136,15 @@ class Registry:
         return partial(self.wrapper, self.stock[name])
 
 
-class _PaddedCache:
-    """Fills an empty cache in stock's layout from tokens that have no padding."""
-
-    def __init__(self, cache: Any, slots: Tensor) -> None:
-        self.cache, self.slots = cache, slots
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        padded = [
-            mm.gather_rows(part[0].transpose(0, 1), self.slots).transpose(1, 2) for part in (keys, values)
-        ]
-        self.cache.update(*padded, *args, **kwargs)
-        return keys, values
-
-
-def cache_in(kwargs: dict[str, Any]) -> Any:
-    """Releases of transformers differ in its name."""
-    return kwargs.get("cache") if kwargs.get("past_key_values") is None else kwargs["past_key_values"]
-
-
 def _forward(stock: Method, attention: Any, /, *args: Any, **kwargs: Any) -> Any:
     mask = by_name(attention, args, kwargs).get("attention_mask")
-    if not isinstance(mask, Sequences) or (slots := mask.slots) is None:
+    if not isinstance(mask, Sequences):
         return stock(attention, *args, **kwargs)
 
-    def padded(value: Any) -> Any:
-        return _PaddedCache(value, slots) if isinstance(value, Cache) else value
+    def filled(value: Any) -> Any:
+        return caches.Prefill(value, mask.slots) if isinstance(value, Cache) else value
 
-    return stock(attention, *map(padded, args), **{name: padded(value) for name, value in kwargs.items()})
+    return stock(attention, *map(filled, args), **{name: filled(value) for name, value in kwargs.items()})
 
 
 @recipe

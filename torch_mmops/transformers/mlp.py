@@ -76,15 +76,28 @@ def _padded_mlp(linears: list[Any], x: Tensor, activation: str, missing: int) ->
         return F.linear(x, F.pad(linear.weight, (0, 0, 0, missing)), bias)
 
     gate, up, down = linears
-    hidden = mm.gated_activation(project(gate), project(up), activation)
-    return F.linear(hidden, F.pad(down.weight, (0, missing)), down.bias)
+    return mm.gated_linear(
+        project(gate), project(up), F.pad(down.weight, (0, missing)), down.bias, activation
+    )
 
 
-def _gate(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    if not (is_distributed(gate) or (up is not None and up.dtype != gate.dtype)):
-        return mm.gated_activation(gate, up, activation)
-    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-    return _FUNCTIONS[activation](gate) * up
+def _would_save_its_input(down: Any) -> bool:
+    is_learning = torch.is_grad_enabled() and is_plain_linear(down) and down.weight.requires_grad
+    return is_learning and not torch.compiler.is_compiling()
+
+
+def _finish(gate: Tensor, up: Tensor | None, activation: str, tail: list[Any]) -> Tensor:
+    if is_distributed(gate) or (up is not None and up.dtype != gate.dtype):
+        gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+        out = _FUNCTIONS[activation](gate) * up
+    elif _would_save_its_input(down := tail[0]):
+        out, tail = mm.gated_linear(gate, up, down.weight, down.bias, activation), tail[1:]
+    else:
+        out = mm.gated_activation(gate, up, activation)
+    del gate, up  # before the next result is allocated
+    for part in tail:
+        out = part(out)
+    return out
 
 
 def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -94,14 +107,10 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
         return stock(mlp, *args, **kwargs)
     x, tail = args[0], [parts[name] for name in form.tail]
     if form.up is None:
-        out = _gate(parts[form.gate](x), None, activation)
-    elif missing := _missing_channels(linears := [parts[form.gate], parts[form.up], *tail], x):
+        return _finish(parts[form.gate](x), None, activation, tail)
+    if missing := _missing_channels(linears := [parts[form.gate], parts[form.up], *tail], x):
         return _padded_mlp(linears, x, activation, missing)
-    else:
-        out = _gate(linears[0](x), linears[1](x), activation)
-    for part in tail:
-        out = part(out)
-    return out
+    return _finish(linears[0](x), linears[1](x), activation, tail)
 
 
 @recipe

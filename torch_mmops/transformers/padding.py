@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 import torch_mmops as mm
-from torch_mmops.transformers import attention, source, twins
+from torch_mmops.transformers import attention, caches, source, twins
 from torch_mmops.transformers.attention import Sequences
 from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name
@@ -67,7 +67,7 @@ def is_prefill(kwargs: dict[str, Any]) -> bool:
     """Whether a call runs eagerly, on nothing or on an empty cache that will grow."""
     if attention.needs_static_shapes():
         return False
-    cache = attention.cache_in(kwargs)
+    cache = caches.cache_in(kwargs)
     return cache is None or (not cache.is_compileable and cache.get_seq_length() == 0)
 
 
@@ -93,7 +93,7 @@ def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs
     if attention_mask is _MaybePacked:
         attention_mask, positions, embeds = None, arguments.get("position_ids"), arguments["inputs_embeds"]
         # Only then does stock look for packed samples.
-        if positions is not None and attention.cache_in(arguments) is None:
+        if positions is not None and caches.cache_in(arguments) is None:
             rows = positions.cpu().expand(embeds.shape[0], -1)
             starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
             lengths = starts.diff(append=starts.new_tensor([rows.numel()])).tolist()

@@ -138,3 +138,23 @@ def recognise_embedding(module: nn.Module) -> Found:
         for part in module.modules():
             if own_class(part) in (nn.Conv2d, nn.Conv3d) and part.stride == part.kernel_size:
                 yield part, patch_embedding()
+
+
+def _as_rows(stock: Method, embeddings: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    out = stock(embeddings, *args, **kwargs)
+    return out.contiguous() if isinstance(out, Tensor) and out.dim() == 3 else out
+
+
+@recipe
+def tokens_as_rows() -> Patch:
+    """SigLIP's tokens are a transposed view of a convolution. Each residual sum would keep those strides."""
+    return Patch(("vision",), {"forward": _as_rows})
+
+
+def recognise_transposed_embedding(module: nn.Module) -> Found:
+    """It needs no proof, since no value changes."""
+    parts = map(twins.unwrapped, module.children())
+    if any(isinstance(part, nn.Conv2d) and part.stride == part.kernel_size != (1, 1) for part in parts):
+        names = source.reach(own_class(module)).names
+        if {"flatten", "transpose"} <= names and "cls_token" not in names and "class_embedding" not in names:
+            yield module, tokens_as_rows()

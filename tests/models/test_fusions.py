@@ -1,0 +1,110 @@
+"""What the patch does across modules, and to layouts."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import nn
+from transformers import DynamicCache
+
+from torch_mmops.transformers import patch
+
+import tiny_models
+from helpers import OpNames
+from tiny_models import stock_and_patched
+
+
+class GeluMlp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down, self.act, self.up = nn.Linear(64, 64), nn.GELU("tanh"), nn.Linear(64, 64)
+
+    def forward(self, x):
+        return self.down(self.act(self.up(x)))
+
+
+class Residual(GeluMlp):
+    def forward(self, x):
+        return x + self.down(self.act(self.up(x)))
+
+
+class Clamped(GeluMlp):
+    def forward(self, x):
+        return self.down(self.act(self.up(x).clamp(max=1e4)))
+
+
+def kept_bytes(model, batch):
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = model(**batch).loss
+    return sum(kept.values()), loss
+
+
+def test_the_gates_result_is_kept_only_for_a_projection_that_is_not_plain(device):
+    model, batch = stock_and_patched("qwen3_vl", device)[1].train(), tiny_models.batch("qwen3_vl", device)
+    lean, loss = kept_bytes(model, batch)
+    inputs = []
+    for layer in model.get_decoder().layers:
+        layer.mlp.down_proj.register_forward_pre_hook(lambda _, args: inputs.append(args[0].nbytes))
+    full, same_loss = kept_bytes(model, batch)
+    assert full - lean == sum(inputs) > 0 and loss == same_loss
+
+
+def test_only_a_plain_chain_is_an_mlp_with_a_gelu():
+    assert patch(nn.ModuleList([Residual(), GeluMlp(), Clamped()])) == ["1"]
+
+
+@pytest.mark.parametrize("case", ["inference", "training", "hooked", "autocast", "float32"])
+def test_a_gelu_is_fused_in_plain_inference(case, cuda):
+    stock = GeluMlp().to(cuda, torch.float32 if case in ("float32", "autocast") else torch.bfloat16)
+    patch(mlp := copy.deepcopy(stock))
+    if case == "hooked":
+        mlp.up.register_forward_hook(lambda *_: None)
+    x = torch.randn(5, 3, 64).to(stock.up.weight).transpose(0, 1)
+    with torch.set_grad_enabled(case == "training"), torch.autocast(cuda, enabled=case == "autocast"):
+        with OpNames() as seen:
+            out = mlp(x)
+        torch.testing.assert_close(out, stock(x), atol=0.02, rtol=0.02)
+    assert ("aten::_addmm_activation" in seen.names) == (case == "inference")
+
+
+def test_siglips_tokens_become_rows(device):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    stock = transformers.SiglipVisionModel(transformers.SiglipVisionConfig(**sizes, image_size=32)).to(device)
+    patch(tower := copy.deepcopy(stock))
+    pixels = torch.randn(2, 3, 32, 32, device=device)
+    got, want = (model(pixels, output_hidden_states=True).hidden_states for model in (tower, stock))
+    torch.testing.assert_close(got, want)
+    assert all(states.is_contiguous() for states in got) and not want[0].is_contiguous()
+
+
+class CountingCache(DynamicCache):
+    def update(self, keys, *args, **kwargs):
+        self.seen = keys.shape[2]
+        return super().update(keys, *args, **kwargs)
+
+
+@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize("kind", [DynamicCache, CountingCache])
+def test_a_prefill_fills_a_cache_as_stock_does(kind, is_padded, device):
+    stock, patched = stock_and_patched("qwen3_vl", device, skip_padding=True)
+    ids = torch.randint(8, (2, 6), device=device)
+    mask = F.pad(torch.ones_like(ids[:, :4]), (2, 0), value=0 if is_padded else 1)
+    got, want = (
+        model(input_ids=ids, attention_mask=mask, past_key_values=kind(config=model.config)).past_key_values
+        for model in (patched, stock)
+    )
+    assert kind is DynamicCache or got.seen == 6
+    for ours, theirs in zip(got.layers, want.layers, strict=True):
+        for a, b in (ours.keys, theirs.keys), (ours.values, theirs.values):
+            assert a.stride() == b.stride()
+            torch.testing.assert_close(
+                *(t.transpose(1, 2)[mask.bool()] for t in (a, b)), atol=1e-4, rtol=1e-4
+            )
