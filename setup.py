@@ -98,6 +98,19 @@ def extension() -> Extension:
     )
 
 
+def python_calls() -> Extension:
+    flags = [
+        "-O2",
+        "-g0",
+        "-fvisibility=hidden",
+        "-DAT_PER_OPERATOR_HEADERS",
+        *os.environ.get("CXXFLAGS", "").split(),
+    ]
+    return cpp_extension.CppExtension(
+        "torch_mmops._calls", files("python/*.cpp"), extra_compile_args={"cxx": flags}, extra_link_args=["-s"]
+    )
+
+
 class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)):
     """Also records which torch the library is for, so that the import can check before it loads."""
 
@@ -109,7 +122,14 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         self.build_temp = f"build/torch-{torch.__version__}{'-sanitized' if SANITIZE else ''}"
 
     def build_extension(self, extension: Extension) -> None:
-        """Precompiles PyTorch's headers first. GCC looks for `NAME.gch` wherever it looks for `NAME`."""
+        if extension.name == "torch_mmops._C":
+            self.precompile(extension)
+        else:  # ninja forgets the objects that the last build in a folder did not name
+            self.build_temp += "/python"
+        super().build_extension(extension)
+
+    def precompile(self, extension: Extension) -> None:
+        """PyTorch's headers. GCC looks for `NAME.gch` wherever it looks for `NAME`."""
         folder = Path(self.build_temp, "precompiled").resolve()
         self.compiler.src_extensions = [*self.compiler.src_extensions, ".h"]
         options = {"include_dirs": extension.include_dirs, "extra_postargs": extension.extra_compile_args}
@@ -119,14 +139,19 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         link.unlink(missing_ok=True)
         link.symlink_to(compiled)
         extension.include_dirs = [str(folder), *extension.include_dirs]
-        super().build_extension(extension)
 
     def run(self) -> None:
         super().run()
-        record = {"torch": str(torch.__version__), "cuda": TOOLKIT and torch.version.cuda}
+        record = {
+            "torch": str(torch.__version__),
+            "cuda": TOOLKIT and torch.version.cuda,
+            "python": sys.implementation.cache_tag,
+        }
         Path(self.get_ext_fullpath("torch_mmops._C")).with_name("_build.json").write_text(json.dumps(record))
 
 
 setup(
-    ext_modules=[extension()], cmdclass={"build_ext": Build}, install_requires=[f"torch=={TORCH_RELEASE}.*"]
+    ext_modules=[extension(), python_calls()],
+    cmdclass={"build_ext": Build},
+    install_requires=[f"torch=={TORCH_RELEASE}.*"],
 )

@@ -1,6 +1,8 @@
 """Loads the compiled library, once it is known to be for this torch."""
 
 import json
+import sys
+from functools import partial
 from pathlib import Path
 from typing import TypedDict
 
@@ -18,6 +20,7 @@ class Build(TypedDict):
 
     torch: str
     cuda: str | None
+    python: str
 
 
 def _release(version: str | None, parts: int) -> list[str]:
@@ -37,8 +40,26 @@ def _load() -> Build:
             f"torch_mmops was compiled for torch {build['torch']}, but this is torch {torch.__version__}. "
             + _REBUILD
         )
+    if build.get("python") != sys.implementation.cache_tag:
+        raise ImportError(f"torch_mmops was compiled for another release of Python. {_REBUILD}")
     torch.ops.load_library(str(_HERE / "_C.so"))
     return build
 
 
+def _shorten_calls() -> None:
+    """Each of `torch.ops.mmops` stays the object that tracers know, and gets a `__call__` in C++."""
+    from torch_mmops._calls import make_caller
+
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("mmops::"):
+            op = getattr(torch.ops.mmops, name.removeprefix("mmops::"))
+            cls = type(op)
+            namespace = {
+                "__call__": make_caller(name, partial(cls.__call__, op)),
+                "__module__": cls.__module__,
+            }
+            op.__class__ = type(cls.__name__, (cls,), namespace)
+
+
 BUILD = _load()
+_shorten_calls()

@@ -22,6 +22,8 @@ def run_setup(tmp_path, monkeypatch):
     (tmp_path / "csrc/ops/core").mkdir(parents=True)
     for name in "empty.cpp", "precompiled.h":
         (tmp_path / "csrc/ops/core" / name).touch()
+    (tmp_path / "csrc/python").mkdir()
+    (tmp_path / "csrc/python/empty.cpp").touch()
     shutil.copy(ROOT / "setup.py", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cpp_extension, "CUDA_HOME", cpp_extension.CUDA_HOME)
