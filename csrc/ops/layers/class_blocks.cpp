@@ -12,13 +12,22 @@
 namespace mmops {
 namespace {
 
-// With 151,936 classes of 16 bits, all logits are kept up to 5,300 rows. Keeping none makes four products of
+// With 151,936 classes of 16 bits, all logits are kept up to 4,800 rows. Keeping none makes four products of
 // three.
-constexpr int64_t kKeptBytes = int64_t(1536) << 20;
+constexpr int64_t kKeptBytes = int64_t(1408) << 20;
 // Each block adds to the whole gradient of the input, so there should be few.
-constexpr int64_t kBlockBytes = int64_t(256) << 20;
+constexpr int64_t kBlockBytes = int64_t(288) << 20;
 // Blocks are whole tiles of a matrix product, and so also whole vectors.
 constexpr int64_t kTileClasses = 256;
+
+// Even blocks. If they can, they have half a tile's width for each SM, so that no product ends in a part of a
+// wave: that gains 4% on an H100.
+int64_t block_width(const Backend& backend, int64_t classes, int64_t class_bytes) {
+  const int64_t most = std::max(kBlockBytes / class_bytes, kTileClasses);
+  const int64_t wave = backend.gpu() ? ceil_div(backend.gpu()->sm_count, 2) * kTileClasses : kTileClasses;
+  const int64_t unit = wave <= std::min(most, classes) ? wave : kTileClasses, units = ceil_div(classes, unit);
+  return ceil_div(units, ceil_div(units, most / unit)) * unit;
+}
 
 class Blocks {
  public:
@@ -28,13 +37,13 @@ class Blocks {
     bool is_kept;
   };
 
-  Blocks(const Op& op, const LinearHead& head, const Tensor& kept)
-      : op_(op), head_(head), kept_(kept), rows_(head.input.size(0)), classes_(head.weight.size(0)) {
-    const int64_t tiles = ceil_div(classes_, kTileClasses);
-    const int64_t most =
-        std::max<int64_t>(kBlockBytes / (rows_ * kTileClasses * head.input.element_size()), 1);
-    width_ = ceil_div(tiles, ceil_div(tiles, most)) * kTileClasses;
-  }
+  Blocks(const Op& op, const Backend& backend, const LinearHead& head, const Tensor& kept)
+      : op_(op),
+        head_(head),
+        kept_(kept),
+        rows_(head.input.size(0)),
+        classes_(head.weight.size(0)),
+        width_(block_width(backend, classes_, rows_ * head.input.element_size())) {}
 
   template <class F>
   void for_each(F f) {
@@ -98,7 +107,7 @@ void class_losses(const Op& op, const LinearHead& head, const Tensor& losses, co
                   const Tensor& kept) {
   const Backend backend = op.open();
   if (losses.numel() == 0) return;
-  Blocks blocks(op, head, kept);
+  Blocks blocks(op, backend, head, kept);
   blocks.for_each([&](const Blocks::Block& block) {
     blocks.multiply_out(block);
     backend.run(ClassLosses{block.logits, data_of(sums), data_of(losses)});
@@ -117,7 +126,7 @@ void class_gradients(const Op& op, const LinearHead& head, const Tensor& grad, c
   Tensor input_sum;
   if (input_grad.defined())
     input_sum = op.empty(input_grad.sym_sizes(), at::toOpMathType(input_grad.scalar_type())).zero_();
-  Blocks blocks(op, head, kept);
+  Blocks blocks(op, backend, head, kept);
   blocks.for_each([&](const Blocks::Block& block) {
     if (!block.is_kept) blocks.multiply_out(block);
     // Kept logits are not overwritten: the graph may be retained.
