@@ -91,6 +91,10 @@ def extension() -> Extension:
         "-U__CUDA_NO_HALF_CONVERSIONS__",
         "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
     ]
+    # Only sm_90a has wgmma, and it runs wherever sm_90 does.
+    nvcc += [
+        flag.replace("90,code=sm_90", "90a,code=sm_90a") for flag in cpp_extension._get_cuda_arch_flags()
+    ]
     return cpp_extension.CUDAExtension(
         sources=files("cuda/**/*.cu", "cuda/**/*.cpp") + sources,
         extra_compile_args={"cxx": [*cxx, "-DMMOPS_WITH_CUDA"], "nvcc": nvcc},

@@ -18,7 +18,15 @@ from benchmarks.measure import compile_peer, measure
 from benchmarks.precompile import precompile
 
 CPU_MEAN_SPEEDUP = 1.5
-SCRIPTS = ["scaling", "loss", "ernie", "experts", "training", "models"]  # modules with a `run`, for CUDA only
+SCRIPTS = [
+    "scaling",
+    "loss",
+    "ernie",
+    "experts",
+    "grouped_mlp",
+    "training",
+    "models",
+]  # modules with a `run`, for CUDA only
 CHOICES = [*TABLES, "transposes", "sweep", *SCRIPTS]
 
 

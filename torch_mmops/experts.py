@@ -15,6 +15,9 @@ def grouped_mlp(
     down: Tensor,
     activation: str = "silu",
     base: Tensor | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    limit: float | None = None,
 ) -> Tensor:
     """Returns `base[t] + sum over k of weights[t, k] * down[g] @ gated_activation(gate_up[g] @ x[t])`.
 
@@ -30,11 +33,25 @@ def grouped_mlp(
         down: `[G, H, I]`, likewise.
         activation: as in `gated_activation`.
         base: `[T, H]`.
+        gate_up_bias: `[G, 2 * I]`. With a bias or a limit the gate is not fused, and autograd keeps more.
+        down_bias: `[G, H]`.
+        limit: the gate is clamped to at most this, and `up` to within this of 0, before the activation.
     """
     return torch.ops.mmops.grouped_mlp(
-        x, plan.slot, plan.source, plan.offsets, weights, gate_up, down, activation, base
+        x,
+        plan.slot,
+        plan.source,
+        plan.offsets,
+        weights,
+        gate_up,
+        down,
+        activation,
+        base,
+        gate_up_bias,
+        down_bias,
+        limit,
     )
 
 
-_batching.register("_group_ends", "_grouped_product", "_grouped_outer")
+_batching.register("_experts", "_experts_backward", "_grouped_product", "_grouped_outer")
 _batching.register_composite("grouped_mlp")

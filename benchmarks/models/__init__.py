@@ -62,7 +62,7 @@ def variants_of(row: Row, inductor: bool) -> list[str]:
         "stock",
         *["liger"] * has_liger,
         *["compiled"] * (inductor and row.compiles),
-        "no options",
+        *["no options"] * (row.model not in OTHER_FAMILIES),
         "ours",
     ]
 

@@ -62,7 +62,7 @@ def sample(device, tokens, ids, dtype=torch.float32):
 @pytest.mark.parametrize("ids", [EXPERTS, EXPERTS + 3], ids=["local", "padded"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_and_gradients(kind, ids, device, deterministic):
-    """Under deterministic algorithms, the rows that `grouped_mm` does not write are NaN."""
+    """Under deterministic algorithms, new memory is full of NaN."""
     experts, inputs = bank(device, **KINDS[kind]), sample(device, 11, ids)
     torch.testing.assert_close(
         step(experts, "mmops", *inputs), step(experts, "batched_mm", *inputs), rtol=1e-4, atol=1e-4
@@ -84,7 +84,8 @@ def test_a_norm_after_the_experts(device, deterministic):
 def test_selective_checkpointing_that_saves_the_products(kind, device):
     experts, inputs = bank(device, **KINDS[kind]), sample(device, 11, EXPERTS)
     expected, plain = step(experts, "batched_mm", *inputs), experts.forward
-    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten._grouped_mm.default])  # noqa: E731
+    products = [torch.ops.mmops._grouped_product.default, torch.ops.mmops._experts.default]
+    contexts = lambda: create_selective_checkpoint_contexts(products)  # noqa: E731
     experts.forward = lambda *args: checkpoint(plain, *args, use_reentrant=False, context_fn=contexts)
     torch.testing.assert_close(step(experts, "mmops", *inputs), expected, rtol=1e-4, atol=1e-4)
 

@@ -59,7 +59,7 @@ def test_our_ops_run_until_unpatch(name, device):
     assert "aten::masked_scatter" not in ops
     assert ("mmops::combine" if is_lenient(name) else "mmops::masked_scatter_rows") in ops
     assert ("mmops::permute" in ops) == (name in (*IDEFICS, "internvl"))
-    assert ("mmops::dispatch" in ops) >= name.endswith("moe")
+    assert ("mmops::_experts" in ops) == name.endswith("moe")
 
     unpatch(patched)
     (ops, results), (stock_ops, expected) = ops_and_results(patched), ops_and_results(stock)

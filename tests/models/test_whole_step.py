@@ -216,8 +216,9 @@ def test_a_cache_has_stocks_layout_and_takes_several_more_tokens(name, device):
 def test_what_runs(name, device):
     with OpNames() as seen:
         versions(name, device)[-1].train()(**batches.build(name, ROWS["right-padding"], device))
-    ours = "rotary rms_norm gated_activation _class_losses unpad repad mrope_positions patch_positions frame_offsets"
+    ours = "rotary rms_norm _class_losses unpad repad mrope_positions patch_positions frame_offsets"
     assert {f"mmops::{op}" for op in ours.split()} <= seen.names
+    assert ("mmops::_experts" if name.endswith("moe") else "mmops::gated_activation") in seen.names
     assert (
         not {"aten::convolution", "aten::rsqrt", "aten::silu", "aten::neg", "aten::_log_softmax"} & seen.names
     )

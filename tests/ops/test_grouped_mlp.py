@@ -5,7 +5,7 @@ import torch
 
 import torch_mmops as mm
 
-from helpers import OpNames, fault_of, message_of
+from helpers import fault_of, message_of
 from table.entry import gradients, widen, with_grad
 from table.experts import mlp_reference
 from table.layers import ACTIVATIONS
@@ -67,6 +67,19 @@ def test_activations(activation, device):
     torch.testing.assert_close(results(mm.grouped_mlp, args), results(exactly, args), rtol=1e-4, atol=1e-4)
 
 
+def test_a_limit(device):
+    args = [*sample(KEYS["padding"](), device), "silu", None, None, None, 0.5]
+    torch.testing.assert_close(results(mm.grouped_mlp, args), results(exactly, args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("has_limit", [False, True])
+def test_a_transposed_weight_gets_a_gradient_with_its_strides(has_limit, device):
+    for is_transposed in False, True:
+        args = sample(KEYS["mixed"](), device, torch.bfloat16, is_transposed)
+        grads = torch.autograd.grad(mm.grouped_mlp(*args, limit=7.0 if has_limit else None).sum(), args[3:])
+        assert [grad.stride() for grad in grads] == [matrices.stride() for matrices in args[3:]]
+
+
 def test_it_keeps_its_inputs_and_the_first_product(device):
     args, kept = sample(KEYS["mixed"](), device), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor), lambda _: None):
@@ -78,9 +91,11 @@ def test_it_keeps_its_inputs_and_the_first_product(device):
 def test_frozen_weights_cost_no_work(device):
     x, plan, *frozen = sample(KEYS["mixed"](), device)
     out = mm.grouped_mlp(x, plan, *(tensor.detach() for tensor in frozen))
-    with OpNames() as seen:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         out.sum().backward()
-    assert not {"mmops::_grouped_outer", "mmops::_row_dots", "mmops::gated_activation"} & seen.names
+    seen = {event.name for event in profile.events()}
+    assert "mmops::_grouped_product" in seen
+    assert not {"mmops::_grouped_outer", "mmops::_row_dots", "mmops::gated_activation"} & seen
 
 
 def test_messages(device):
@@ -91,6 +106,8 @@ def test_messages(device):
         ((x, plan, weights, gate_up.mT, down), "gate_up to have shape [6, 48, 32]"),
         ((x, plan, weights, gate_up.half(), down), "gate_up to have the dtype of x"),
         ((x, plan, weights, gate_up, down, "relu"), "activation to be one of"),
+        ((x, plan, weights, gate_up, down, "silu", None, x), "gate_up_bias to have shape [6, 48]"),
+        ((x, plan, weights, gate_up, down, "silu", None, None, None, -1.0), "limit to be positive"),
     ):
         assert f"mmops::grouped_mlp: expected {expected}" in message_of(mm.grouped_mlp, *args)
     for offsets, expected in (

@@ -23,12 +23,13 @@ def test_schemas():
 mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
 mmops::_class_gradients(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor sums, Tensor kept, int ignore_index, float softcap, bool[3] wanted) -> (Tensor, Tensor, Tensor)
 mmops::_class_losses(Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float softcap, bool keep) -> (Tensor losses, Tensor sums, Tensor kept)
+mmops::_experts(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation, Tensor? base, bool keep) -> (Tensor out, Tensor first)
+mmops::_experts_backward(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation, Tensor first, Tensor grad, bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)
 mmops::_flat_rows(Tensor index, int batch_dims, SymInt rows) -> Tensor
 mmops::_gate_and_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor, Tensor)
 mmops::_gated_activation_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor)
-mmops::_group_ends(Tensor offsets, SymInt rows) -> Tensor
-mmops::_grouped_outer(Tensor a, Tensor b, Tensor ends) -> Tensor
-mmops::_grouped_product(Tensor rows, Tensor matrices, Tensor ends) -> Tensor
+mmops::_grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor
+mmops::_grouped_product(Tensor rows, Tensor matrices, Tensor offsets) -> Tensor
 mmops::_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
@@ -50,7 +51,7 @@ mmops::frame_offsets(Tensor grids, SymInt size) -> Tensor
 mmops::gated_activation(Tensor gate, Tensor? up=None, str activation="silu") -> Tensor
 mmops::gated_linear(Tensor gate, Tensor? up, Tensor weight, Tensor? bias=None, str activation="silu") -> Tensor
 mmops::gather_rows(Tensor x, Tensor index, int batch_dims=0, Tensor? source=None, Tensor? offsets=None) -> Tensor
-mmops::grouped_mlp(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation="silu", Tensor? base=None) -> Tensor
+mmops::grouped_mlp(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation="silu", Tensor? base=None, Tensor? gate_up_bias=None, Tensor? down_bias=None, float? limit=None) -> Tensor
 mmops::grouped_scatter_add(Tensor base, Tensor x, Tensor counts, Tensor groups) -> Tensor
 mmops::grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor groups) -> ()
 mmops::index_put(Tensor x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> Tensor

@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 
 import torch_mmops as mm
 
@@ -10,16 +11,33 @@ INNER = 8
 OPTIONS = {"multiplies": True, "dtype_without_sync": torch.bfloat16}
 
 
-def mlp_reference(x, plan, weights, gate_up, down, activation="silu", base=None):
+def mlp_reference(
+    x,
+    plan,
+    weights,
+    gate_up,
+    down,
+    activation="silu",
+    base=None,
+    first_bias=None,
+    second_bias=None,
+    limit=None,
+):
     tokens = (plan.source[: plan.offsets[-1]] // choices_of(plan)).split(plan.offsets.diff().tolist())
-    rows = [
-        gate_reference(take(x, own) @ first.T, None, activation) @ second.T
-        for own, first, second in zip(tokens, gate_up, down, strict=True)
-    ]
-    return combine_reference(torch.cat(rows), plan, weights, base)
+
+    def expert(g):
+        first = F.linear(take(x, tokens[g]), gate_up[g], None if first_bias is None else first_bias[g])
+        gate, up = first.unflatten(1, (2, down.shape[2])).unbind(1)
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return F.linear(
+            gate_reference(gate, up, activation), down[g], None if second_bias is None else second_bias[g]
+        )
+
+    return combine_reference(torch.cat([expert(g) for g in range(len(down))]), plan, weights, base)
 
 
-def sample(choices, is_weighted, activation, has_base):
+def sample(choices, is_weighted, activation, has_base, has_biases=False):
     def draw(m):
         # Small enough for the products and their gradients to be about 1, since they are rounded to the dtype.
         scaled = lambda scale, *shape: m.place(m.data(*shape).cpu() * scale)  # noqa: E731
@@ -33,6 +51,7 @@ def sample(choices, is_weighted, activation, has_base):
             scaled(scale / 4, GROUPS, hidden, INNER),
             activation,
             m.data(m.n, hidden) if has_base else None,
+            *([scaled(0.25, GROUPS, 2 * INNER), scaled(0.25, GROUPS, hidden)] if has_biases else []),
         )
 
     return draw
@@ -41,4 +60,5 @@ def sample(choices, is_weighted, activation, has_base):
 ENTRIES = [
     computes(mm.grouped_mlp, sample((2,), True, "silu", True), mlp_reference, "top2", **OPTIONS),
     computes(mm.grouped_mlp, sample((), False, "gelu_tanh", False), mlp_reference, "bare", **OPTIONS),
+    computes(mm.grouped_mlp, sample((2,), True, "silu", False, True), mlp_reference, "biased", **OPTIONS),
 ]

@@ -31,7 +31,7 @@ class Prefill:
     def _as_stored(self, states: Tensor) -> Tensor:
         """A contiguous `[B, heads, S, D]`, in one pass."""
         if self.slots is None:
-            return mm.permute(states, (0, 1, 2, 3))
+            return mm.permute(states, [0, 1, 2, 3])
         rows, heads = len(self.slots), states.shape[1]
         index = self.slots[:, None].expand(-1, heads, -1)
         return mm.gather_rows(states.expand(rows, -1, -1, -1), index, batch_dims=2)

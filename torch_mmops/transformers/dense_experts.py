@@ -20,13 +20,13 @@ _PARTS = {"router", "experts", "shared_expert"}
 
 
 def _bank_forward(
-    stock: Method, bank: Any, /, hidden_states: Tensor, *, ends: Tensor | None = None
+    stock: Method, bank: Any, /, hidden_states: Tensor, *, offsets: Tensor | None = None
 ) -> Tensor:
-    if ends is None:
+    if offsets is None:
         return stock(bank, hidden_states)
-    rows = experts.multiply(hidden_states, bank.gate_up_proj, ends)
+    rows = experts.multiply(hidden_states, bank.gate_up_proj, offsets)
     return experts.multiply(
-        mm.gated_activation(rows, None, activation_of(bank.act_fn) or ""), bank.down_proj, ends
+        mm.gated_activation(rows, None, activation_of(bank.act_fn) or ""), bank.down_proj, offsets
     )
 
 
@@ -49,7 +49,7 @@ def _block_forward(stock: Method, block: Any, /, hidden_states: Tensor) -> tuple
     plan = mm.route_plan(keys, scores.shape[1])
     weights = weights if weights.dtype == x.dtype else weights.float()  # under autocast
     rows = torch.ops.mmops._scaled_dispatch(x, plan.slot, plan.source, weights, keys.numel())
-    rows, shared = block.experts(rows, ends=plan.offsets[1:]), block.shared_expert(x)
+    rows, shared = block.experts(rows, offsets=plan.offsets), block.shared_expert(x)
     return mm.combine(rows.to(shared.dtype), plan, base=shared), logits
 
 

@@ -1,14 +1,13 @@
-"""A bank of experts, run as plan, dispatch, grouped products and combine."""
+"""A bank of experts, run as `grouped_mlp`, or else as dispatch, grouped products and combine."""
 
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate, _grouped_mm
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
 import torch_mmops as mm
 from torch_mmops.transformers import probe, twins
@@ -23,63 +22,62 @@ _REPLACED = "_mmops_replaced_implementation"
 _OVERRULED = False  # None is an implementation: the default one
 
 
-def multiply(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-    """Each group of `rows` by its own matrix. Rows past the last group come out as garbage."""
-    is_aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
-    if is_aligned and weights.dtype != torch.float64:
-        return _grouped_mm(rows, weights, ends)
-    return torch.ops.transformers.grouped_mm_fallback(rows.to(weights.dtype), weights, ends)
+def multiply(rows: Tensor, matrices: Tensor, offsets: Tensor) -> Tensor:
+    """Each group of `rows` by its own matrix. Rows past the last group come out as zeros."""
+    return torch.ops.mmops._grouped_product(rows.to(matrices.dtype), matrices, offsets)
 
 
-def _project(experts: Any, name: str, rows: Tensor, ends: Tensor, owners: Tensor) -> Tensor:
-    weights = getattr(experts, name)
-    out = multiply(rows, weights if experts.is_transposed else weights.mT, ends)
+def _by_output(experts: Any, name: str) -> Tensor:
+    """`[G, outputs, inputs]`."""
+    matrices = getattr(experts, name)
+    return matrices.mT if experts.is_transposed else matrices
+
+
+def _project(experts: Any, name: str, rows: Tensor, offsets: Tensor, owners: Tensor) -> Tensor:
+    out = multiply(rows, _by_output(experts, name).mT, offsets)
     if not experts.has_bias:
         return out
     # Not in place: selective checkpointing may have saved the product.
     return out + mm.gather_rows(getattr(experts, f"{name}_bias"), owners).to(out.dtype)
 
 
-def _may_learn_its_gate(experts: nn.Module) -> bool:
-    is_replica = getattr(experts, "_is_replica", False)  # DataParallel's list no parameters
-    return is_replica or any("_proj" not in name for name, _ in experts.named_parameters())
+def _usual_activation(experts: Any) -> str | None:
+    """Its name, if the gate is `gated_activation`."""
+    is_usual = experts.has_gate and type(experts)._apply_gate is _default_apply_gate
+    return activation_of(experts.act_fn) if is_usual and "_apply_gate" not in vars(experts) else None
 
 
-def _by_row(experts: Any, function: Callable[[Tensor], Tensor], rows: Tensor, plan: mm.RoutePlan) -> Tensor:
-    if not _may_learn_its_gate(experts):
-        return function(rows)
-    # The gradient of a learned function sums over all rows, so it must meet no garbage from either side.
-    is_unused = plan.source < 0
-    return mm.masked_zero_rows(function(mm.masked_zero_rows(rows, is_unused)), is_unused)
+def _step_by_step(experts: Any, x: Tensor, plan: mm.RoutePlan, has_norm: bool) -> Tensor:
+    """The packed rows of the result. Unused ones are finite, so they spoil no gradient of a learned gate."""
+    owners: Any = None  # each packed row's expert; -1 keeps the unused ones out of the biases' gradients
+    if experts.has_bias or has_norm:
+        owners = torch.ops.mmops._segment_ids(plan.offsets, plan.slot.numel())
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    rows = _project(experts, first, mm.dispatch(x, plan), plan.offsets, owners)
+    if activation := _usual_activation(experts):
+        rows = mm.gated_activation(rows, None, activation)
+    else:
+        rows = experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows)
+    rows = _project(experts, "down_proj", rows, plan.offsets, owners)
+    return experts._apply_post_expert_norm(rows, owners.clamp(min=0).long()) if has_norm else rows
 
 
-def _activate(experts: Any, rows: Tensor, plan: mm.RoutePlan) -> Tensor:
-    if not experts.has_gate:
-        return _by_row(experts, experts.act_fn, rows, plan)
-    has_usual_gate = type(experts)._apply_gate is _default_apply_gate and "_apply_gate" not in vars(experts)
-    if has_usual_gate and (activation := activation_of(experts.act_fn)):
-        return mm.gated_activation(rows, None, activation)
-    return _by_row(experts, experts._apply_gate, rows, plan)
+def _beside(weights: Tensor, rows: Tensor) -> Tensor:
+    return weights if weights.dtype == rows.dtype else weights.float()
 
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """Each token's weighted sum of its experts. An index that is negative or past the last names none."""
     plan = mm.RoutePlan(*torch.ops.mmops._local_plan(top_k_index, experts.num_experts))
-    ends = plan.offsets[1:]
-    owners: Any = None  # each packed row's expert; -1 keeps the unused ones out of the biases' gradients
     has_norm = vars(experts).get("has_post_expert_norm", False)  # transformers 5.17 has no such option
-    if experts.has_bias or has_norm:
-        owners = torch.ops.mmops._segment_ids(plan.offsets, top_k_index.numel())
-    rows = mm.dispatch(hidden_states, plan)
-    rows = _project(experts, "gate_up_proj" if experts.has_gate else "up_proj", rows, ends, owners)
-    rows = _activate(experts, rows, plan)
-    rows = _project(experts, "down_proj", rows, ends, owners)
-    if has_norm:
-        ids = owners.clamp(min=0).long()
-        rows = _by_row(experts, lambda out: experts._apply_post_expert_norm(out, ids), rows, plan)
-    # Under autocast the dtypes may differ.
-    weights = top_k_weights if top_k_weights.dtype == rows.dtype else top_k_weights.float()
-    return mm.combine(rows, plan, weights).to(hidden_states.dtype)
+    if not (experts.has_bias or has_norm) and (activation := _usual_activation(experts)):
+        gate_up, down = _by_output(experts, "gate_up_proj"), _by_output(experts, "down_proj")
+        x = hidden_states.to(down.dtype)
+        out = mm.grouped_mlp(x, plan, _beside(top_k_weights, x), gate_up, down, activation)
+    else:
+        rows = _step_by_step(experts, hidden_states, plan, has_norm)
+        out = mm.combine(rows, plan, _beside(top_k_weights, rows))
+    return out.to(hidden_states.dtype)
 
 
 def _forward_fp8(experts: Any, *args: Any, **kwargs: Any) -> Tensor:

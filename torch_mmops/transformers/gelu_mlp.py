@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_mmops.transformers import probe, purity, source, twins
-from torch_mmops.transformers.mlp import activation_of
+from torch_mmops.transformers.mlp import activation_of, name_of
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
 from torch_mmops.transformers.wrappers import is_plain_linear
@@ -31,7 +31,7 @@ class Form(NamedTuple):
 def _is_served(x: Any, up: Any) -> bool:
     if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or not is_plain_linear(up) or up.bias is None:
         return False
-    is_plain_call = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing())
+    is_plain_call = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or torch._C._is_tracing())
     is_dual = torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     return is_plain_call and not (is_dual or torch.is_autocast_enabled("cuda")) and x.element_size() == 2
 
@@ -57,7 +57,7 @@ def _prove(mlp: nn.Module, activation: str) -> Patch:
     purity.check(mlp)
     twin = twins.twin(mlp)
     for up, down in permutations(twins.children(mlp).keys() - {activation}):
-        chain = nn.Sequential(*(twin._modules[name] for name in (up, activation, down)))
+        chain: Any = nn.Sequential(*(twin._modules[name] for name in (up, activation, down)))
         if chain[0].out_features != chain[2].in_features:
             continue
         x = twins.draw(2, 3, chain[0].in_features)
@@ -72,7 +72,7 @@ def _prove(mlp: nn.Module, activation: str) -> Patch:
 def recognise(module: nn.Module) -> Found:
     parts = twins.children(module)
     others = [name for name, part in parts.items() if not twins.features(part)]
-    is_chain = len(parts) == 3 and len(others) == 1 and activation_of(parts[others[0]]) == _ACTIVATION
+    is_chain = len(parts) == 3 and len(others) == 1 and name_of(parts[others[0]]) == _ACTIVATION
     if is_chain and not twins.tensors(module) and len(source.method_parameters(own_class(module))) == 1:
         with suppress(Unfit):  # it is then something else, such as a gated MLP
             yield module, _prove(module, others[0])

@@ -51,14 +51,18 @@ class Form(NamedTuple):
     settings: twins.Settings
 
 
-def activation_of(module: Any) -> str | None:
-    """Its name in `gated_activation`, if we may do its work."""
-    cls = getattr(type(module), "_mmops_own_class", type(module))
+def name_of(activation: Any) -> str | None:
+    """In `gated_activation`."""
+    cls = getattr(type(activation), "_mmops_own_class", type(activation))
     if cls is nn.GELU:
-        name = "gelu_tanh" if module.approximate == "tanh" else "gelu"
-    elif (name := _ACTIVATIONS.get(cls, "")) == "":
-        return None
-    return name if is_plain(module, type(module)) else None
+        return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
+    return _ACTIVATIONS.get(cls)
+
+
+def activation_of(module: Any) -> str | None:
+    """Its name, if we may do its work."""
+    name = name_of(module)
+    return name if name and is_plain(module, type(module)) else None
 
 
 def _missing_channels(linears: list[Any], x: Tensor) -> int:

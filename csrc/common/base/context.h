@@ -31,11 +31,13 @@ struct DeviceInfo {
   int sm_count;
   int64_t l2_bytes;
   int shared_bytes_per_sm;
-  bool has_pdl;  // see Note [Dependent launch]
+  int major;         // of its compute capability
+  int architecture;  // that its kernels were compiled for, such as 90. It may be older than the device.
+  bool has_wgmma;    // they were compiled for sm_90a
 };
 
 // The card on which every policy was measured.
-constexpr DeviceInfo kH100{132, 50 << 20, 228 << 10, true};
+constexpr DeviceInfo kH100{132, 50 << 20, 228 << 10, 9, 90, true};
 
 class DeviceMailbox;
 

@@ -22,18 +22,31 @@ struct GroupEnds {
   }
 };
 
-// Zeroes the contiguous rows past the last group, which a product leaves unwritten. A warp takes a row.
+// Zeroes the contiguous rows past the last group, which a product leaves unwritten. There are often none, so
+// a few warps take them in turn.
 struct ZeroUnusedRows {
-  static constexpr int kStepsPerRow = 32;
+  static constexpr int kStepsPerRow = 32, kMostRowsAtOnce = 4096;
 
   const int32_t* last_end;  // null if there is no group
-  uint16_t* rows;
-  int64_t width;  // in those units
+  char* data;
+  int64_t rows, row_bytes;
+
+  int64_t steps() const { return min<int64_t>(rows, kMostRowsAtOnce) * kStepsPerRow; }
 
   MMOPS_HOST_DEVICE void operator()(int64_t step, const Faults&) const {
-    const int64_t row = step / kStepsPerRow;
-    if (last_end && row < *last_end) return;
-    for (int64_t i = step % kStepsPerRow; i < width; i += kStepsPerRow) rows[row * width + i] = 0;
+    struct alignas(kVecBytes) Wide {
+      uint64_t halves[2];
+    };
+    row_bytes % kVecBytes == 0 ? clear<Wide>(step) : clear<uint16_t>(step);
+  }
+
+  template <class Unit>
+  MMOPS_HOST_DEVICE void clear(int64_t step) const {
+    const int64_t first = (last_end ? max(*last_end, 0) : 0) + step / kStepsPerRow,
+                  units = row_bytes / sizeof(Unit);
+    for (int64_t row = first; row < rows; row += kMostRowsAtOnce)
+      for (int64_t i = step % kStepsPerRow; i < units; i += kStepsPerRow)
+        reinterpret_cast<Unit*>(data)[row * units + i] = {};
   }
 };
 

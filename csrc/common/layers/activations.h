@@ -1,4 +1,5 @@
-// The activations of `gated_activation`. Each device brings its own `Math`, with `exp` and `erf`.
+// The activations of `gated_activation`. Each device brings its own `Math`, with `exp`, `erf` and
+// `reciprocal`.
 #pragma once
 
 #include "common/base/math.h"
@@ -29,7 +30,7 @@ MMOPS_HOST_DEVICE Activated<Real> activate(Real x) {
       argument = x * (Real(kGeluTanhA) + Real(kGeluTanhB) * x * x);
       rate = Real(kGeluTanhA) + Real(3 * kGeluTanhB) * x * x;
     }
-    const Real sigmoid = 1 / (1 + Math::exp(-argument));
+    const Real sigmoid = Math::reciprocal(1 + Math::exp(-argument));
     if constexpr (kKind == Activation::kSigmoid) return {sigmoid, sigmoid * (1 - sigmoid)};
     return {x * sigmoid, sigmoid * (1 + x * rate * (1 - sigmoid))};
   }

@@ -43,6 +43,11 @@ __attribute__((always_inline)) inline Real sum_of(int64_t count, Term term) {
 
 // The C library's float functions are calls, which stop a loop from being vectorized.
 struct Math {
+  template <class Real>
+  __attribute__((always_inline)) static Real reciprocal(Real x) {
+    return 1 / x;
+  }
+
   static double exp(double x) { return std::exp(x); }
   static double erf(double x) { return std::erf(x); }
 

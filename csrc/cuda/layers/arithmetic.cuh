@@ -6,7 +6,7 @@
 
 namespace mmops::cuda {
 
-// For elements of type T. The hardware's exponential is exact enough for a result of 16 bits.
+// For elements of type T. The hardware's exponential and reciprocal are exact enough for a result of 16 bits.
 template <class T>
 struct Math {
   using Real = Accumulator<T>;
@@ -14,6 +14,10 @@ struct Math {
   __device__ static Real exp(Real x) {
     if constexpr (sizeof(T) == 2) return __expf(x);
     return ::exp(x);
+  }
+  __device__ static Real reciprocal(Real x) {
+    if constexpr (sizeof(T) == 2) return __fdividef(1, x);
+    return 1 / x;
   }
   __device__ static Real erf(Real x) { return ::erf(x); }
 };

@@ -23,6 +23,15 @@ __device__ __forceinline__ void pdl_wait() {
 #endif
 }
 
+// The same in the other order, so that once the next kernel starts, all before this one have ended. That
+// kernel may then read what they wrote before its own wait.
+__device__ __forceinline__ void pdl_wait_then_launch() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
+
 // How many blocks of `threads` fit on an SM if each thread takes `registers`, for `__launch_bounds__`.
 constexpr int resident_blocks(int threads, int registers, int architecture) {
   const bool is_large = architecture == 80 || architecture == 90 || architecture / 10 == 10;
@@ -46,16 +55,31 @@ struct LaunchShape {
   int64_t blocks;
   int threads;
   size_t shared_bytes = 0;
+  int cluster_size = 1;
 };
+
+// Before a launch with more than 48 KB.
+template <class... Params>
+void allow_shared_bytes(void (*kernel)(Params...), int bytes, const Context& context) {
+  context.check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+}
+
+inline int knob(const char* name, int preset) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : preset;
+}  // KNOB
 
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), LaunchShape grid, const Context& context, const Args&... args) {
   if (grid.blocks == 0) return;
   if (grid.blocks > INT32_MAX) return context.check_launch(cudaErrorInvalidConfiguration);
-  cudaLaunchAttribute dependent{cudaLaunchAttributeProgrammaticStreamSerialization};
-  dependent.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].val.clusterDim = {unsigned(grid.cluster_size), 1, 1};
+  const unsigned count = context.device.architecture < 90 ? 0 : grid.cluster_size == 1 ? 1 : 2;
   const cudaLaunchConfig_t config{dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes,
-                                  context.stream,    &dependent,         context.device.has_pdl};
+                                  context.stream,    attributes,         count};
   context.check_launch(cudaLaunchKernelEx(&config, kernel, args...));
 }
 

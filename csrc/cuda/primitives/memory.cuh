@@ -41,6 +41,10 @@ __device__ __forceinline__ void store(void* address, const T& value) {
     *static_cast<T*>(address) = value;
 }
 
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 __device__ __forceinline__ void prefetch_to_l2(const char* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }

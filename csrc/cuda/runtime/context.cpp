@@ -24,10 +24,14 @@ const DeviceInfo& info_of(int device) {
       C10_CUDA_CHECK(cudaDeviceGetAttribute(&value, which, device));
       return value;
     };
-    int architecture = 0;
-    C10_CUDA_CHECK(find_compiled_architecture(&architecture));
-    infos[device] = {attribute(cudaDevAttrMultiProcessorCount), attribute(cudaDevAttrL2CacheSize),
-                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), architecture >= 90};
+    Target target{};
+    C10_CUDA_CHECK(find_compiled_target(&target));
+    infos[device] = {attribute(cudaDevAttrMultiProcessorCount),
+                     attribute(cudaDevAttrL2CacheSize),
+                     attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                     attribute(cudaDevAttrComputeCapabilityMajor),
+                     target.architecture,
+                     target.has_wgmma};
   });
   return infos[device];
 }

@@ -9,12 +9,18 @@ cudaError_t find_mailbox_claim(MailboxClaim** claim) {
   return cudaGetSymbolAddress(reinterpret_cast<void**>(claim), mailbox_claim);
 }
 
-__global__ void probe_kernel() {}
+// No attribute of a kernel tells sm_90a from sm_90, so this one says it by its launch bound.
+constexpr int kWgmmaThreads = 128;
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__launch_bounds__(kWgmmaThreads)
+#endif
+    __global__ void probe_kernel() {
+}
 
-cudaError_t find_compiled_architecture(int* architecture) {
+cudaError_t find_compiled_target(Target* target) {
   cudaFuncAttributes attributes{};
   const cudaError_t error = cudaFuncGetAttributes(&attributes, probe_kernel);
-  *architecture = attributes.ptxVersion;
+  *target = {attributes.ptxVersion, attributes.maxThreadsPerBlock == kWgmmaThreads};
   return error;
 }
 

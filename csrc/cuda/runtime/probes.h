@@ -10,8 +10,11 @@ namespace mmops::cuda {
 // The current device's half of the fault mailbox. See Note [Fault mailbox].
 cudaError_t find_mailbox_claim(MailboxClaim** claim);
 
-// The architecture that the current device's kernels were compiled for, such as 90. It may be older than the
-// device: PTX for sm_80 also runs on sm_90.
-cudaError_t find_compiled_architecture(int* architecture);
+// What the current device's kernels were compiled for. See `DeviceInfo`.
+struct Target {
+  int architecture;
+  bool has_wgmma;
+};
+cudaError_t find_compiled_target(Target* target);
 
 }  // namespace mmops::cuda

@@ -17,6 +17,7 @@ constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMaxItems = 8;  // of a thread
 // Up to this many tiles, each block adds up the others' counts itself, which is cheaper than a launch.
 constexpr int kMaxUnscannedTiles = 32;
+constexpr int kFewKeys = 64;
 
 using BlockScan = cub::BlockScan<int32_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
 
@@ -205,9 +206,37 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (pass.entries) for_each_sorted([&](uint64_t entry, int32_t rank) { pass.entries[rank] = entry; });
 }
 
+// For the few keys of a decoding step, where all that counts is the latency: a rank is a count of smaller
+// entries.
+__global__ void __launch_bounds__(kThreads)
+    few_keys_kernel(const __grid_constant__ SortPass pass, Faults faults) {
+  __shared__ int digits[kFewKeys];
+  const int i = threadIdx.x, count = pass.labels.count;
+  pdl_wait();
+  uint64_t entry = 0;
+  if (i < count) {
+    const int64_t label = pass.labels[i];
+    pass.check_label(label, faults);
+    entry = pass.format.pack(pass.key_of(label), i);
+    digits[i] = pass.digit(entry);
+  }
+  __syncthreads();
+  int rank = 0, bin_begin = 0;
+#pragma unroll 8
+  for (int j = 0; j < count; ++j) {
+    rank += digits[j] < pass.digit(entry) + (j < i);
+    bin_begin += digits[j] < i;
+  }
+  if (i < pass.bins()) pass.write_bin(i, bin_begin, faults);
+  if (i < count && pass.slot) pass.write_slot(entry, rank);
+  if (i < count && pass.source) pass.write_source(entry, rank);
+}
+
 }  // namespace
 
 void run(const SortPass& pass, const Context& context) {
+  if (pass.labels.count <= kFewKeys && !pass.input && !pass.entries)
+    return launch(few_keys_kernel, {1, max(pass.bins(), kFewKeys)}, context, pass, context.faults);
   Counts counts = counts_of(pass, sort_pass::policy_for(context.device));
   const auto scratch =
       context.scratch(counts.tiles == 1 ? 0 : size_t(counts.tiles + 1) * counts.bins * sizeof(int32_t));

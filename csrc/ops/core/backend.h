@@ -26,6 +26,17 @@ class Backend {
     run_on(job, cpu_);
   }
 
+  // Null on the CPU.
+  const cuda::DeviceInfo* gpu() const { return cuda_ ? &cuda_->device : nullptr; }
+
+  // For a job that only CUDA has, once `gpu()` has said that it can.
+  template <class Job>
+  void run_on_gpu(const Job& job) const {
+#ifdef MMOPS_WITH_CUDA
+    run_on(job, cuda_.value());
+#endif
+  }
+
   // The engines that many ops share.
 
   template <class Route>

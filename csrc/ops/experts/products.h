@@ -1,15 +1,25 @@
-// Matrix products by group. Group g has the rows ends[g - 1]:ends[g], and `ends` comes from `group_ends`.
-// Each product is bilinear, and the two are each other's derivatives.
+// Matrix products by group. Group g has the rows offsets[g]:offsets[g + 1]. Each product is bilinear, and the
+// two are each other's derivatives.
 #pragma once
 
 #include "ops/core/registry.h"
 
 namespace mmops::ops {
 
-inline const Call<Tensor(In offsets, SymInt rows)> group_ends{"_group_ends"};
 // [N, K] and [G, K, M] to [N, M]. The rows past the last group are zero.
-inline const Call<Tensor(In rows, In matrices, In ends)> grouped_product{"_grouped_product"};
+inline const Call<Tensor(In rows, In matrices, In offsets)> grouped_product{"_grouped_product"};
 // [N, K] and [N, M] to [G, K, M]: for each group, the sum of the outer products of its rows.
-inline const Call<Tensor(In a, In b, In ends)> grouped_outer{"_grouped_outer"};
+inline const Call<Tensor(In a, In b, In offsets)> grouped_outer{"_grouped_outer"};
 
 }  // namespace mmops::ops
+
+namespace mmops {
+
+// Whether [G, K, M] is stored as [G, M, K]. Its gradient then should be too, or autograd copies that.
+inline bool is_transposed(In matrices) { return matrices.sym_stride(1) < matrices.sym_stride(2); }
+
+inline Tensor grouped_outer(In a, In b, In offsets, bool is_transposed) {
+  return is_transposed ? ops::grouped_outer(b, a, offsets).mT() : ops::grouped_outer(a, b, offsets);
+}
+
+}  // namespace mmops
