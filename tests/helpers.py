@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import warnings
+from collections import Counter
 
 import pytest
 import torch
@@ -87,10 +88,11 @@ class OpNames(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names = set()
+        self.names, self.counts = set(), Counter()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.names.add(op.name())
+        self.counts[op.name()] += 1
         return op(*args, **(kwargs or {}))
 
 

@@ -55,7 +55,7 @@ def _shorten_calls() -> None:
             op = getattr(torch.ops.mmops, name.removeprefix("mmops::"))
             cls = type(op)
             namespace = {
-                "__call__": make_caller(name, partial(cls.__call__, op)),
+                "__call__": staticmethod(make_caller(name, partial(cls.__call__, op))),
                 "__module__": cls.__module__,
             }
             op.__class__ = type(cls.__name__, (cls,), namespace)

@@ -85,7 +85,12 @@ Parser parser_of(const c10::Argument& argument) {
                                                           : found->second;
 }
 
-// Every op returns tensors, or lists of them.
+bool returns_tensors(const c10::FunctionSchema& schema) {
+  return std::all_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
+    return result.type()->str() == "Tensor" || result.type()->str() == "Tensor[]";
+  });
+}
+
 py::object to_python(const IValue& value) {
   if (value.isTensor()) return py::reinterpret_steal<py::object>(THPVariable_Wrap(value.toTensor()));
   py::list list;
@@ -95,8 +100,7 @@ py::object to_python(const IValue& value) {
 
 class Caller {
  public:
-  Caller(const char* name, PyObject* general)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), general_(Py_NewRef(general)) {
+  Caller(c10::OperatorHandle op, PyObject* general) : op_(op), general_(Py_NewRef(general)) {
     for (const c10::Argument& argument : op_.schema().arguments()) parsers_.push_back(parser_of(argument));
   }
 
@@ -149,7 +153,9 @@ PyObject* make_caller(PyObject*, PyObject* args) {
   const char* name;
   PyObject* general;
   if (!PyArg_ParseTuple(args, "sO", &name, &general)) return nullptr;
-  return PyCFunction_New(&method, py::capsule(new Caller(name, general)).ptr());
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(name, "");
+  if (!returns_tensors(op.schema())) return Py_NewRef(general);
+  return PyCFunction_New(&method, py::capsule(new Caller(op, general)).ptr());
   END_HANDLE_TH_ERRORS
 }
 

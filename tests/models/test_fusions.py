@@ -1,12 +1,14 @@
 """What the patch does across modules, and to layouts."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers import DynamicCache
 
 from torch_mmops.transformers import patch
@@ -35,6 +37,11 @@ class Clamped(GeluMlp):
         return self.down(self.act(self.up(x).clamp(max=1e4)))
 
 
+class Dropping(GeluMlp):
+    def forward(self, x):
+        return self.down(F.dropout(self.act(self.up(x)), 0.5, self.training))
+
+
 def kept_bytes(model, batch):
     kept = {}
 
@@ -57,8 +64,38 @@ def test_the_gates_result_is_kept_only_for_a_projection_that_is_not_plain(device
     assert full - lean == sum(inputs) > 0 and loss == same_loss
 
 
+def test_global_backward_hooks_see_the_projection():
+    mlp, seen = stock_and_patched("qwen3_vl", "cpu")[1].get_decoder().layers[0].mlp, []
+    with nn.modules.module.register_module_full_backward_hook(lambda module, *_: seen.append(module)):
+        mlp(torch.randn(2, mlp.up_proj.in_features, requires_grad=True)).sum().backward()
+    assert mlp.down_proj in seen and mlp.act_fn in seen
+
+
+@pytest.mark.parametrize("saves_products", [False, True])
+def test_checkpointing_repeats_no_more_products_than_in_stock(saves_products):
+    saved, counts = [torch.ops.aten.mm.default] * saves_products, []
+    for model in stock_and_patched("qwen3_vl", "cpu"):
+        mlp = model.get_decoder().layers[0].mlp
+        x = torch.randn(2, 3, mlp.up_proj.in_features, requires_grad=True)
+        with OpNames() as seen:
+            contexts = partial(create_selective_checkpoint_contexts, saved)
+            checkpoint(mlp, x, use_reentrant=False, context_fn=contexts).sum().backward()
+        counts.append(seen.counts["aten::mm"])
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_backward_under_autocast_of_a_forward_outside_it(device):
+    grads = []
+    for model in stock_and_patched("qwen3_vl", device):
+        mlp = model.get_decoder().layers[0].mlp
+        loss = mlp(torch.ones(2, mlp.up_proj.in_features, device=device)).sum()
+        with torch.autocast(device, torch.bfloat16):
+            grads.append(torch.autograd.grad(loss, mlp.up_proj.weight)[0])
+    assert (grads[0] - grads[1]).norm() < 0.02 * grads[0].norm()
+
+
 def test_only_a_plain_chain_is_an_mlp_with_a_gelu():
-    assert patch(nn.ModuleList([Residual(), GeluMlp(), Clamped()])) == ["1"]
+    assert patch(nn.ModuleList([Residual(), GeluMlp(), Clamped(), Dropping()])) == ["1"]
 
 
 @pytest.mark.parametrize("case", ["inference", "training", "hooked", "autocast", "float32"])
@@ -108,3 +145,20 @@ def test_a_prefill_fills_a_cache_as_stock_does(kind, is_padded, device):
             torch.testing.assert_close(
                 *(t.transpose(1, 2)[mask.bool()] for t in (a, b)), atol=1e-4, rtol=1e-4
             )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "has_grad", "has_our_ops"), [(1, False, False), (1, True, True), (2**14, False, True)]
+)
+def test_a_small_compiled_step_is_left_to_the_compiler(tokens, has_grad, has_our_ops):
+    stock, patched = (model.get_decoder() for model in stock_and_patched("qwen3_vl", "cpu"))
+    x, graphs = torch.randn(tokens, 1, stock.config.hidden_size), []
+    tables = stock.rotary_emb(x, torch.ones(3, tokens, 1, dtype=torch.long))
+    layer = torch.compile(
+        patched.layers[0], fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
+    )
+    with torch.set_grad_enabled(has_grad):
+        torch.testing.assert_close(layer(x, tables), stock.layers[0](x, tables), atol=1e-4, rtol=1e-4)
+    assert [f"mmops.{op}" in graphs[0] for op in ("rms_norm", "rotary", "gated_activation")] == [
+        has_our_ops
+    ] * 3

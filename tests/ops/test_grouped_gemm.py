@@ -22,6 +22,7 @@ SHAPES = {
     "one-hot": ([0, 0, 2500], 136, 72),
     "many-groups": ([(7 * g) % 40 for g in range(150)], 72, 136),
     "more-tiles-than-sms": ([300] * 40, 520, 392),
+    "many-shallow-tiles": ([700, 130] * 20, 64, 2600),
     "thin": ([1, 0, 0, 9, 8, 0, 17, 1, *[0, 1] * 5], 1096, 200),
     "thin-many-groups": ([g % 37 == 36 for g in range(300)], 72, 8),
     "only-padding": ([0, 0], 64, 64),
@@ -100,6 +101,16 @@ def test_activations(activation, shape, kernel):
     assert_as_near_as_stock([*sample(shape), activation])
 
 
+@pytest.mark.parametrize("choices", [1, 8, 11, 32, 33])
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_choices_and_a_base(choices, has_weights, kernel):
+    x, plan, weights, *rest = sample("more-tiles-than-sms", choices=choices)
+    base = lay_out(torch.randn_like(x), "offset").requires_grad_()
+    args = [x, plan, weights if has_weights else None, *rest, "silu", base]
+    for ours, exact in zip(results(mm.grouped_mlp, args), results(exactly, args), strict=True):
+        assert (ours.double() - exact.double()).norm() <= 0.01 * exact.double().norm()
+
+
 @pytest.mark.parametrize("layout", ["offset", "padded", "sliced", "transposed"])
 def test_any_strides(layout, kernel):
     x, plan, *rest = args = sample("ragged")
@@ -152,6 +163,7 @@ def test_a_wrong_plan_is_a_fault(shape, kernel):
         ("offsets", 4, 0, " to 0"),
         ("source", 2, 2**30, "1073741824"),
         ("source", 2, -1, "-1"),
+        ("slot", (0, 0), plan.slot.numel() - 1, f"slot {plan.slot.numel() - 1}"),  # a row that no group has
     ):
         wrong = getattr(plan, field).clone()
         wrong[place] = value

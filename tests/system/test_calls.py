@@ -62,3 +62,7 @@ def test_wrong_arguments_get_torchs_error(args):
 def test_an_integer_that_overflows_is_refused():
     with pytest.raises(RuntimeError, match="num_groups"):
         OPS.route_plan(torch.zeros(1, dtype=torch.long), 2**64 + 1)
+
+
+def test_an_op_that_returns_no_tensor():
+    assert OPS._plan_copy([4, 5], [1, 4], 4) == OPS._plan_copy.default([4, 5], [1, 4], 4)

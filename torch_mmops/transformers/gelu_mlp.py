@@ -63,8 +63,8 @@ def _prove(mlp: nn.Module, activation: str) -> Patch:
         x = twins.draw(2, 3, chain[0].in_features)
         with suppress(RuntimeError):  # the wrong order may not fit
             with purity.Vocabulary(_WHAT, _OPS):
-                out = twin(x)
-            if probe.agree([out], [chain.forward(x)]):
+                outs = [twin.train(is_training)(x) for is_training in (True, False)]
+            if probe.agree(outs, [chain.forward(x)] * 2):
                 return fused(Form(up, activation, down, twins.settings(mlp)))
     raise Unfit(f"its results are not those of {_WHAT}")
 

@@ -14,7 +14,12 @@ import torch_mmops as mm
 from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
-from torch_mmops.transformers.wrappers import is_distributed, is_plain, is_plain_linear
+from torch_mmops.transformers.wrappers import (
+    is_distributed,
+    is_left_to_the_compiler,
+    is_plain,
+    is_plain_linear,
+)
 
 _WHAT = "a gated MLP"
 _OPS = {"mm", "bmm", "mul", "add", "pow", "tanh", "silu", "gelu", "sigmoid"}
@@ -110,6 +115,8 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
     if kwargs or len(args) != 1 or activation is None or not twins.still_has(mlp, form.settings):
         return stock(mlp, *args, **kwargs)
     x, tail = args[0], [parts[name] for name in form.tail]
+    if is_left_to_the_compiler(x):
+        return stock(mlp, x)
     if form.up is None:
         return _finish(parts[form.gate](x), None, activation, tail)
     if missing := _missing_channels(linears := [parts[form.gate], parts[form.up], *tail], x):

@@ -11,7 +11,7 @@ import torch_mmops as mm
 from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
-from torch_mmops.transformers.wrappers import is_distributed
+from torch_mmops.transformers.wrappers import is_distributed, is_left_to_the_compiler
 
 _WHAT = "an RMSNorm"
 _OPS = {"pow", "mean", "sum", "add", "mul", "div", "rsqrt", "sqrt", "reciprocal", "silu", "sigmoid"}
@@ -40,7 +40,7 @@ def _forward(form: Form, stock: Method, norm: Any, /, *args: Any, **kwargs: Any)
     if kwargs or len(args) != (2 if form.gate else 1) or not twins.still_has(norm, form.settings):
         return stock(norm, *args, **kwargs)
     x, eps, weight = args[0], getattr(norm, form.eps), getattr(norm, form.weight) if form.weight else None
-    if is_distributed(x) or is_distributed(weight):
+    if is_distributed(x) or is_distributed(weight) or is_left_to_the_compiler(x):
         return stock(norm, *args)
     # Heads are often normalised after their transpose, and stock's result keeps that layout.
     is_transposed = x.dim() == 4 and x.stride(1) < x.stride(2)

@@ -14,7 +14,7 @@ import torch_mmops as mm
 from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
-from torch_mmops.transformers.wrappers import is_distributed
+from torch_mmops.transformers.wrappers import is_distributed, is_left_to_the_compiler
 
 _WHAT = "a rotary embedding"
 _OPS = {"mul", "add", "sub", "neg"}
@@ -89,6 +89,8 @@ def _stand_in(forms: Forms, stock: Method) -> Method:
         q, k, table = given[inputs[0]], given[inputs[-1]], given[tables[0]]
         form = by_ranks.get((q.dim(), table.dim()))
         is_usual = k is not None and not is_distributed(q) and table.is_complex() == is_complex
+        if is_left_to_the_compiler(q):
+            return stock(*args, **kwargs)
         if not (form and is_usual) or (others and any(given[name] is not defaults[name] for name in others)):
             return stock(*args, **kwargs)
         cos, sin = torch.view_as_real(table.to(q.device)).unbind(-1) if is_complex else (table, given["sin"])

@@ -6,8 +6,11 @@ from functools import partial
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+_FEW_ELEMENTS = 2**18
 TWIN = "_mmops_twin"  # an attribute of twins, for which no global hook runs
 Place = tuple[Any, Callable[[Any], None]]  # a value, and how to replace it
 
@@ -56,14 +59,13 @@ def replacement(module: nn.Module, method: str) -> Any:
 
 def is_plain(module: nn.Module, *classes: type) -> bool:
     """Whether a call runs the `forward` of one of `classes` and nothing else, so that we may do its work."""
-    hooks = nn.modules.module
     return type(module) in classes and not (
         "forward" in module.__dict__
         or module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or ((hooks._global_forward_hooks or hooks._global_forward_pre_hooks) and TWIN not in module.__dict__)
+        or (nn.modules.module._has_any_global_hook() and TWIN not in module.__dict__)
     )
 
 
@@ -74,3 +76,12 @@ def is_plain_linear(module: Any) -> bool:
 
 def is_distributed(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def is_left_to_the_compiler(x: Tensor) -> bool:
+    """In compiled decoding only launches count, and Inductor fuses stock's ops with their neighbours."""
+    return (
+        torch.compiler.is_compiling()
+        and not torch.is_grad_enabled()
+        and statically_known_true(x.numel() <= _FEW_ELEMENTS)
+    )

@@ -84,7 +84,6 @@ struct GroupedGemm {
   // It comes straight after another over the same plan, and `b` is older than that. See Note [Dependent
   // launch].
   bool is_second = false;
-  int knobs = 0;
 
   MMOPS_HOST_DEVICE bool is_outer() const { return !a.is_k_major; }
 };

@@ -40,9 +40,7 @@ __device__ void finish(const GroupedGemm<GateProduct>& job, const Cells<T, 2, kR
 #pragma unroll
   for (int i = 0; i < 2 * kRows; ++i)
     if (epilogue.product && cells.has(i / 2))
-      job.knobs & 1
-          ? store<true>(cells.in(epilogue.product, i / 2, i % 2, 2), cells.parts[i % 2][i / 2].bits)
-          : store<false>(cells.in(epilogue.product, i / 2, i % 2, 2), cells.parts[i % 2][i / 2].bits);
+      store</*kStreams=*/true>(cells.in(epilogue.product, i / 2, i % 2, 2), cells.parts[i % 2][i / 2].bits);
   visit_activation(epilogue.activation, [&, &gates = gates, &ups = ups](auto kind) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
@@ -111,7 +109,7 @@ constexpr int kWarpRows = 16, kStagingBytes = 2 * kWarpRows * kLineBytes;
 // A warp's 16 rows of a tile, rounded, on their way from the tensor cores' layout to the epilogue's. A caller
 // can spread the steps among its next products: each takes 4 * kCellRows rows of one panel of each part. Two
 // panels at a time are in shared memory. If there are four, the others wait in registers.
-template <class T, class Epilogue, int kPanels, int kCellRows = 4>
+template <class T, class Epilogue, int kPanels, int kCellRows>
 class Drain {
  public:
   __device__ Drain(const GroupedGemm<Epilogue>& job, char* staging) : job_(job), staging_(staging) {}

@@ -10,7 +10,7 @@
 #include "cuda/experts/copier.cuh"
 #include "cuda/experts/epilogues.cuh"
 #include "cuda/experts/tensor_maps.cuh"
-#include "cuda/primitives/hopper.cuh"
+#include "cuda/experts/tickets.cuh"
 
 namespace mmops::cuda::experts {
 namespace {
@@ -20,7 +20,6 @@ using namespace hopper;
 constexpr int kAPanels = 2, kBPanels = 4, kStages = 4;
 constexpr int kConsumerWarps = kAPanels * kWarpgroupSize / kWarpSize;
 constexpr int kThreads = (1 + kAPanels) * kWarpgroupSize;
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
 
 struct Stage {
   char a[kAPanels][kPanelBytes], b[kBPanels][kPanelBytes];
@@ -30,7 +29,9 @@ struct Shared {
   Stage stages[kStages];
   char staging[kConsumerWarps][kStagingBytes];
   Barrier full[kStages], empty[kStages];
+  TicketBoard board;
 };
+static_assert(2 * kStages <= TicketBoard::kEntries);
 
 template <class Epilogue>
 struct Params {
@@ -38,7 +39,7 @@ struct Params {
   GroupedGemm<Epilogue> job;
   Faults faults;
   int cluster_size;
-  int knobs;
+  int* counter;  // of `Tickets`
 
   __host__ __device__ TileShape shape() const {
     return {cluster_size * kAPanels * kPanelSide, kBPanels * kPanelSide / Epilogue::kParts};
@@ -50,26 +51,9 @@ struct Params {
   }
 };
 
-// This block's tiles.
-template <bool kIsOuter, class Epilogue>
-class Tiles {
- public:
-  __device__ explicit Tiles(const Params<Epilogue>& params)
-      : params_(params), schedule_(params.shape()), number_(blockIdx.x / params.cluster_size) {}
-
-  __device__ bool next(Tile& tile) {
-    const bool is_found = schedule_.find(params_.job, number_, tile);
-    number_ += gridDim.x / params_.cluster_size;
-    return is_found;
-  }
-
- private:
-  const Params<Epilogue>& params_;
-  Schedule<kIsOuter> schedule_;
-  int number_;
-};
-
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;  // all of the SM's, between them
 
 // A place in the ring, and the parity of its barriers' phase on this lap.
 struct Cursor {
@@ -79,82 +63,95 @@ struct Cursor {
   __device__ int parity() const { return count / kStages % 2; }
 };
 
-// Fills the stages of a tile. `gather` is given each, for the panels that TMA does not load.
-//
-// Issuing a load by TMA is slow, so each warp has its own: a panel of `b` if the block fetches that, and else
-// or as well a panel of `a`. Every warp has some part in every stage, so none can fall a lap behind.
-template <bool kIsAKMajor, bool kIsBKMajor, class Epilogue, class Gather>
-__device__ void fill_stages(const Params<Epilogue>& params, Shared& shared, Cursor& cursor, const Tile& tile,
-                            Gather gather) {
+// A warp's part in loading a tile by TMA. Issuing a load is slow, so each warp has its own: a panel of `b` if
+// the block fetches that, and else or as well a panel of `a`. With the gathers, every warp has some part in
+// every stage, so none can fall a lap behind.
+template <bool kIsAKMajor, bool kIsBKMajor, class Epilogue>
+__device__ void load_boxes(const Params<Epilogue>& params, const Tile& tile, int k, int warp, Stage& stage,
+                           Barrier& full) {
   constexpr int kPerPart = kBPanels / Epilogue::kParts;
   const auto& job = params.job;
-  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0), a_panel = warp / 2;
-  const bool loads_a = !job.a.is_gathered && warp % 2 != params.rank();
-  const bool loads_b = !job.b.is_gathered && (warp & (params.cluster_size - 1)) == params.rank();
-  const int bytes = ((job.a.is_gathered ? 0 : kAPanels) + (job.b.is_gathered ? 0 : kBPanels)) * kPanelBytes;
-  const int row = params.first_row(tile, a_panel),
+  const int row = params.first_row(tile, warp / 2),
             column = warp / kPerPart * job.n + tile.n + warp % kPerPart * kPanelSide;
-
-  MMOPS_KEEP_LOOP
-  for (int k = tile.first_k(!kIsAKMajor); k < tile.k.end; k += kStepDepth, ++cursor.count) {
-    Stage& stage = shared.stages[cursor.stage()];
-    Barrier& full = shared.full[cursor.stage()];
-    const int3 a_box = box_at<!kIsAKMajor, kIsAKMajor>(job.a, tile, row, k),
-               b_box = box_at<!kIsAKMajor, kIsBKMajor>(job.b, tile, column, k);
-    shared.empty[cursor.stage()].wait(cursor.parity() ^ 1);
-    gather(stage, full);
-    if (elect_one()) {
-      if (loads_b) load_box(shared_address(stage.b[warp]), params.b, b_box, full, params.cluster_size);
-      if (loads_a) load_box(shared_address(stage.a[a_panel]), params.a, a_box, full, 1);
-      if (warp == 0) full.arrive_expecting(bytes);
-    }
-  }
+  const int3 a_box = box_at<!kIsAKMajor, kIsAKMajor>(job.a, tile, row, k),
+             b_box = box_at<!kIsAKMajor, kIsBKMajor>(job.b, tile, column, k);
+  if (!elect_one()) return;
+  if (!job.b.is_gathered && (warp & (params.cluster_size - 1)) == params.rank())
+    load_box(shared_address(stage.b[warp]), params.b, b_box, full, params.cluster_size);
+  if (!job.a.is_gathered && warp % 2 != params.rank())
+    load_box(shared_address(stage.a[warp / 2]), params.a, a_box, full, 1);
+  if (warp == 0)
+    full.arrive_expecting((job.a.is_gathered ? 0 : sizeof(stage.a)) +
+                          (job.b.is_gathered ? 0 : sizeof(stage.b)));
 }
 
-// With one operand gathered. A tile's first rows are looked up while the tile before it loads.
-template <bool kIsAKMajor, bool kIsBKMajor, bool kGathersA, class Epilogue>
-__device__ void produce_gathered(const Params<Epilogue>& params, Shared& shared) {
-  using Copier = PanelCopier<kIsAKMajor, kGathersA ? kAPanels : kBPanels>;
-  const Operand& operand = kGathersA ? params.job.a : params.job.b;
-  const Groups& groups = params.job.groups;
+enum class Gathered { kNone, kA, kB };
+
+// Some steps before a tile ends, the next one is drawn. Later it is found, and its first rows are looked up.
+constexpr int kDrawSteps = 6, kFindSteps = 4;
+
+template <bool kIsAKMajor, bool kIsBKMajor, Gathered kGathered, class Epilogue>
+__device__ void fill_stages(const Params<Epilogue>& params, Shared& shared) {
+  constexpr bool kIsOuter = !kIsAKMajor, kGathersB = kGathered == Gathered::kB;
+  using Copier = PanelCopier<kIsAKMajor, kGathersB ? kBPanels : kAPanels>;
+  const auto& job = params.job;
+  const Operand& operand = kGathersB ? job.b : job.a;
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
   const auto window = [&](const Tile& tile) {
-    return kGathersA ? Window{params.first_row(tile, 0), params.cluster_size * kPanelSide, tile.m.end}
-                     : Window{tile.n, kPanelSide, params.job.n};
+    return kGathersB ? Window{tile.n, kPanelSide, job.n}
+                     : Window{params.first_row(tile, 0), params.cluster_size * kPanelSide, tile.m.end};
   };
 
-  Tiles<!kIsAKMajor, Epilogue> tiles(params);
+  Tickets tickets(kIsOuter ? nullptr : params.counter, shared.board, params.cluster_size);
+  Schedule<kIsOuter> schedule(params.shape());
   Cursor cursor;
   Tile next;
-  int key;
-  const auto look_ahead = [&] {
-    if (!tiles.next(next)) return false;
-    key = Copier::first_key(operand, groups, next, next.first_k(!kIsAKMajor), window(next));
+  int key = 0;
+  const auto find_next = [&] {
+    if (!schedule.find(job, tickets.number(), next)) return false;
+    if constexpr (kGathered != Gathered::kNone)
+      key = Copier::first_key(operand, job.groups, next, next.first_k(kIsOuter), window(next));
     return true;
   };
-  for (bool has_next = look_ahead(); has_next;) {
+
+  for (bool has_next = find_next(); has_next;) {
     const Tile tile = next;
-    Copier copier(operand, groups, tile, tile.first_k(!kIsAKMajor), window(tile), key);
-    has_next = look_ahead();
-    fill_stages<kIsAKMajor, kIsBKMajor>(params, shared, cursor, tile, [&](Stage& stage, Barrier& full) {
-      copier.copy_stage(shared_address(kGathersA ? stage.a[0] : stage.b[0]));
-      full.arrive_after_copies();
-    });
+    Copier copier(operand, job.groups, tile, tile.first_k(kIsOuter), window(tile), key);
+    int k = tile.first_k(kIsOuter);
+    const auto fill_all_but = [&](int steps) {
+      MMOPS_KEEP_LOOP
+      for (; k < tile.k.end - steps * kStepDepth; k += kStepDepth, ++cursor.count) {
+        Stage& stage = shared.stages[cursor.stage()];
+        Barrier& full = shared.full[cursor.stage()];
+        shared.empty[cursor.stage()].wait(cursor.parity() ^ 1);
+        if constexpr (kGathered != Gathered::kNone) {
+          copier.copy_stage(shared_address(kGathersB ? stage.b[0] : stage.a[0]));
+          full.arrive_after_copies();
+        }
+        load_boxes<kIsAKMajor, kIsBKMajor>(params, tile, k, warp, stage, full);
+      }
+    };
+    if constexpr (!kIsOuter) {
+      fill_all_but(kDrawSteps);
+      tickets.draw();
+      fill_all_but(kFindSteps);
+    }
+    tickets.advance</*kHasDrawn=*/true>();
+    has_next = find_next();
+    fill_all_but(0);
   }
 }
 
 template <bool kIsAKMajor, bool kIsBKMajor, class Epilogue>
 __device__ void produce(const Params<Epilogue>& params, Shared& shared) {
-  if (params.job.a.is_gathered) return produce_gathered<kIsAKMajor, kIsBKMajor, true>(params, shared);
+  if (params.job.a.is_gathered) return fill_stages<kIsAKMajor, kIsBKMajor, Gathered::kA>(params, shared);
   if constexpr (!kIsAKMajor)
-    if (params.job.b.is_gathered) return produce_gathered<kIsAKMajor, kIsBKMajor, false>(params, shared);
-  Tiles<!kIsAKMajor, Epilogue> tiles(params);
-  Cursor cursor;
-  for (Tile tile; tiles.next(tile);)
-    fill_stages<kIsAKMajor, kIsBKMajor>(params, shared, cursor, tile, [](Stage&, Barrier&) {});
+    if (params.job.b.is_gathered) return fill_stages<kIsAKMajor, kIsBKMajor, Gathered::kB>(params, shared);
+  fill_stages<kIsAKMajor, kIsBKMajor, Gathered::kNone>(params, shared);
 }
 
 // The backward of the gate reads what the forward kept. A warp asks L2 for its rows of that in time.
-constexpr int kPrefetchSteps = 3;
+constexpr int kPrefetchSteps = 4;
 
 __device__ void prefetch_inputs(const GroupedGemm<GateProductBackward>& job, const Tile& tile,
                                 int first_row) {
@@ -166,25 +163,25 @@ __device__ void prefetch_inputs(const GroupedGemm<GateProductBackward>& job, con
     prefetch_to_l1(job.epilogue.weights + key);
 }
 
-template <class T, bool kIsAKMajor, bool kIsBKMajor, bool kOverlap, class Epilogue>
+template <class T, bool kIsAKMajor, bool kIsBKMajor, class Epilogue>
 __device__ void consume(const Params<Epilogue>& params, Shared& shared) {
   constexpr bool kIsBackward = std::is_same_v<Epilogue, GateProductBackward>;
-  constexpr bool kOverlaps = kOverlap || !kIsBackward;
+  // Beside the next tile's sums, the backward has registers for only a row at a time, which is slower.
+  constexpr bool kOverlaps = !kIsBackward;
   const auto& job = params.job;
   const int thread = threadIdx.x - kWarpgroupSize, lane = thread % kWarpSize;
   const int warp = __shfl_sync(kFullWarp, thread / kWarpSize, 0), panel = warp / 4;
   check_plan(job.groups, blockIdx.x * kConsumerWarps * kWarpSize + thread,
              gridDim.x * kConsumerWarps * kWarpSize, params.faults);
 
-  // Beside the next tile's sums, the backward of the gate has registers for one row at a time.
-  Drain<T, Epilogue, kBPanels, kIsBackward ? (kOverlaps ? 1 : 4) : 4 / Epilogue::kParts> drain(
-      job, shared.staging[warp]);
-  Tiles<!kIsAKMajor, Epilogue> tiles(params);
+  Drain<T, Epilogue, kBPanels, 4 / Epilogue::kParts> drain(job, shared.staging[warp]);
+  Tickets tickets(kIsAKMajor ? params.counter : nullptr, shared.board, params.cluster_size);
+  Schedule<!kIsAKMajor> schedule(params.shape());
   Cursor cursor;
   const auto release = [&](Cursor done) {
     if (lane < params.cluster_size) shared.empty[done.stage()].arrive_in(lane);
   };
-  for (Tile tile; tiles.next(tile);) {
+  for (Tile tile; schedule.find(job, tickets.number(), tile); tickets.advance</*kHasDrawn=*/false>()) {
     const int steps = tile.steps();
     const int first_row = params.first_row(tile, panel), row = first_row + warp % 4 * kWarpRows;
     if (first_row >= tile.m.end) {
@@ -204,7 +201,7 @@ __device__ void consume(const Params<Epilogue>& params, Shared& shared) {
       const uint64_t a = matrix_descriptor(stage.a[panel], kPanelBytes),
                      b = matrix_descriptor(stage.b, kPanelBytes);
       shared.full[cursor.stage()].wait(cursor.parity());
-      if (params.gathers() && !(params.knobs & 1)) fence_async_proxy();
+      if (params.gathers()) fence_async_proxy();
       begin_products();
 #pragma unroll
       for (int k = 0; k < kStepDepth; k += 16)
@@ -215,7 +212,7 @@ __device__ void consume(const Params<Epilogue>& params, Shared& shared) {
       if (step > 0) release({cursor.count - 1});
       if (kOverlaps && !drain.is_empty()) drain.step();
       if constexpr (kIsBackward)
-        if (step == max(steps - kPrefetchSteps - (params.knobs >> 1), 0)) prefetch_inputs(job, tile, row);
+        if (step == max(steps - kPrefetchSteps, 0)) prefetch_inputs(job, tile, row);
     }
     wait_for_products<0>();
     pin(sums);
@@ -229,7 +226,7 @@ __device__ void consume(const Params<Epilogue>& params, Shared& shared) {
 
 #endif
 
-template <class T, class Epilogue, bool kIsAKMajor, bool kIsBKMajor, bool kOverlap>
+template <class T, class Epilogue, bool kIsAKMajor, bool kIsBKMajor>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_gemm_kernel(const __grid_constant__ Params<Epilogue> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -240,6 +237,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.empty[threadIdx.x].init(params.cluster_size * kConsumerWarps);
     fence_async_proxy();
   }
+  if (threadIdx.x < TicketBoard::kEntries) shared.board.numbers[threadIdx.x] = 0;
   sync_cluster();
   pdl_wait_then_launch();
 
@@ -250,10 +248,15 @@ __global__ void __launch_bounds__(kThreads, 1)
     sync_cluster();
   } else {
     take_registers<kConsumerRegisters>();
-    consume<T, kIsAKMajor, kIsBKMajor, kOverlap>(params, shared);
+    consume<T, kIsAKMajor, kIsBKMajor>(params, shared);
     sync_cluster();
   }
 #endif
+}
+
+__global__ void clear_kernel(int* counter) {
+  pdl_wait();
+  *counter = 0;
 }
 
 }  // namespace
@@ -261,17 +264,16 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class Epilogue>
 void run_hopper(const GroupedGemm<Epilogue>& job, const Context& context) {
   visit_layout(job, [&](auto type, auto is_a_k_major, auto is_b_k_major) {
-    using T = typename decltype(type)::type;
-    const auto kernel = knob("OVERLAP", 1)
-                            ? hopper_gemm_kernel<T, Epilogue, is_a_k_major, is_b_k_major, true>
-                            : hopper_gemm_kernel<T, Epilogue, is_a_k_major, is_b_k_major,
-                                                 !std::is_same_v<Epilogue, GateProductBackward>>;
-    allow_shared_bytes(kernel, sizeof(Shared),
-                       context);  // it also gives a new thread the context that a map needs
-    const int size = job.b.is_gathered ? 1 : knob("CLUSTER", cluster_size(job));
-    Params<Epilogue> params{
-        map_of(job, job.a, context), map_of(job, job.b, context), job, context.faults, size, knob("BITS", 0)};
-    params.job.knobs = knob("EP", 0);
+    const auto kernel =
+        hopper_gemm_kernel<typename decltype(type)::type, Epilogue, is_a_k_major, is_b_k_major>;
+    // This also gives a new thread the context that encoding a map needs.
+    allow_shared_bytes(kernel, sizeof(Shared), context);
+    const int size = cluster_size(job);
+    Params<Epilogue> params{map_of(job, job.a, context), map_of(job, job.b, context), job, context.faults,
+                            size};
+    const auto counter = context.scratch(draws_tickets(job) ? sizeof(int) : 0);
+    if ((params.counter = static_cast<int*>(counter.get())))
+      launch(clear_kernel, {1, 1}, context, params.counter);
     const int64_t clusters = min<int64_t>(most_tiles(job, params.shape()), context.device.sm_count / size);
     launch(kernel, {clusters * size, kThreads, sizeof(Shared), size}, context, params);
   });

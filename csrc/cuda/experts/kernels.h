@@ -31,6 +31,13 @@ constexpr int cluster_size(const GroupedGemm<Epilogue>& job) {
   return job.b.is_gathered || (has_short_groups && !job.is_outer()) ? 1 : 2;
 }
 
+// Only where a group has several tiles of rows is there reuse to lose. An outer product's tiles are all alike
+// within a group. See tickets.cuh.
+template <class Epilogue>
+bool draws_tickets(const GroupedGemm<Epilogue>& job) {
+  return !job.is_outer() && cluster_size(job) > 1;
+}
+
 // Tiles go down this many rows of tiles before they go across, so that those in flight share their operands.
 constexpr int kBandTiles = 8;
 

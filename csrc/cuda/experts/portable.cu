@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, kNoSpills)
   }
 
   __syncthreads();
-  Drain<T, Epilogue, kPanels> drain(job, stages + warp * kStagingBytes);
+  Drain<T, Epilogue, kPanels, 2> drain(job, stages + warp * kStagingBytes);
   MMOPS_KEEP_LOOP
   for (int half = 0; half < 2; ++half) {
     half == 0 ? drain.fill(sums[0], tile, row) : drain.fill(sums[1], tile, row + kWarpRows);

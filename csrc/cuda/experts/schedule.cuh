@@ -1,5 +1,5 @@
 // Which tile of a grouped product has which number. The plan is only on the device, so each warp works that
-// out for itself, and no launch or counter is needed. See Note [Grouped products].
+// out for itself, and no launch has to list the tiles. See Note [Grouped products].
 #pragma once
 
 #include "cuda/experts/kernels.h"
@@ -79,9 +79,7 @@ class Schedule {
       number -= from(lane, tiles_end_) - count(tile.m.end - tile.m.begin, shape_.m) * across;
     }
     const int down = count(tile.m.end - tile.m.begin, shape_.m);
-    const int band = number / ((job.knobs >> 1 ? job.knobs >> 1 : 8) * across) *
-                     (job.knobs >> 1 ? job.knobs >> 1 : 8),
-              height = min(down - band, (job.knobs >> 1 ? job.knobs >> 1 : 8));
+    const int band = number / (kBandTiles * across) * kBandTiles, height = min(down - band, kBandTiles);
     number -= band * across;
     tile.m.begin += (band + number % height) * shape_.m;
     tile.n = number / height * shape_.n;

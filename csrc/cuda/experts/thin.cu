@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kRows = 8, kColumns = 2 * kVecSize;
 constexpr int kWarps = 4, kThreads = kWarps * kWarpSize, kRegisters = 80;
-constexpr int kLines =
-    2;  // of each row, that a warp has in flight. Three gain 1% on many tokens, and lose 5% on one.
+// The cache lines of each row that a warp has in flight. Three gain 1% on many tokens, and lose 5% on one.
+[[maybe_unused]] constexpr int kLines = 2;
 
 template <class Epilogue>
 constexpr __host__ __device__ TileShape shape_for() {

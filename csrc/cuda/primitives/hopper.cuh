@@ -51,6 +51,16 @@ class Barrier {
   uint64_t state_;
 };
 
+// An atomic maximum, with the twin of `variable` in a block of the cluster.
+__device__ __forceinline__ void raise_in(int block, int* variable, int value) {
+  asm volatile(
+      "{ .reg .b32 twin;\n"
+      "  mapa.shared::cluster.u32 twin, %0, %1;\n"
+      "  red.relaxed.cluster.shared::cluster.max.s32 [twin], %2; }" ::"r"(shared_address(variable)),
+      "r"(block), "r"(value)
+      : "memory");
+}
+
 // True in one lane of a whole warp.
 __device__ __forceinline__ bool elect_one() {
   int is_elected;

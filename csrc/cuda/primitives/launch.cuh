@@ -5,6 +5,7 @@
 // it drains, which hides most of the gap between the short kernels that make up an op. Stream order is kept
 // by `pdl_wait()`, which must therefore come before a kernel's first access to global memory. For the same
 // reason no pointer is `__restrict__`: the compiler may hoist a non-coherent load above the wait.
+// Few kernels read before the wait: see `pdl_wait_then_launch`.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -63,11 +64,6 @@ template <class... Params>
 void allow_shared_bytes(void (*kernel)(Params...), int bytes, const Context& context) {
   context.check_launch(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
 }
-
-inline int knob(const char* name, int preset) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : preset;
-}  // KNOB
 
 template <class... Params, class... Args>
 void launch(void (*kernel)(Params...), LaunchShape grid, const Context& context, const Args&... args) {

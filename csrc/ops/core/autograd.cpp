@@ -136,6 +136,15 @@ void History::record(at::TensorList outputs, Saved saved, BackwardFn backward) {
     for (const Tensor& output : outputs) autograd::set_history(output, node);
 }
 
+Tensor History::record_before(Saved saved, BackwardFn backward, c10::function_ref<Tensor()> compute) {
+  const auto node = make_node(name_, std::move(saved), backward);
+  node->set_next_edges(std::move(edges_->list));
+  const at::AutoDispatchBelowADInplaceOrView guard;
+  const Tensor output = compute();
+  autograd::set_history(output, node);
+  return output;
+}
+
 bool is_differentiated(at::TensorList tensors) {
   return autograd::compute_requires_grad(tensors) || has_tangent(tensors);
 }

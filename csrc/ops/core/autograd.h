@@ -58,6 +58,9 @@ class History {
   explicit operator bool() const { return edges_ != nullptr; }
 
   void record(at::TensorList outputs, Saved saved, BackwardFn backward);
+  // For a costly op, which `compute` runs below autograd. A checkpoint's recomputation stops at the last
+  // save.
+  Tensor record_before(Saved saved, BackwardFn backward, c10::function_ref<Tensor()> compute);
 
  private:
   struct Edges;

@@ -2,17 +2,18 @@
 // with atomics would not be reproducible.
 #include "ops/core/precompiled.h"
 
-#include "common/experts/combine_few.h"
+#include "common/experts/combine_rows.h"
 #include "ops/experts/gemms.h"
 #include "ops/experts/layer.h"
 #include "ops/layers/ops.h"
-#include "ops/routing/ops.h"
 
 namespace mmops::fused {
 namespace {
 
+int64_t choices_of(const Experts& e) { return e.slot.numel() / e.slot.size(0); }
+
 Gemms gemms_of(const Backend& backend, const Experts& e) {
-  return {backend, e.offsets, e.slot.numel(), e.source, e.slot.numel() / e.slot.size(0)};
+  return {backend, e.offsets, e.slot.numel(), e.source, choices_of(e)};
 }
 
 char* data_or_null(In tensor) { return tensor.defined() && tensor.numel() > 0 ? data_of(tensor) : nullptr; }
@@ -20,14 +21,15 @@ char* data_or_null(In tensor) { return tensor.defined() && tensor.numel() > 0 ? 
 // Each token's sum of its rows, each by its group's matrix. Another product has made the rows.
 Tensor project_and_combine(const Op& op, const Backend& backend, const Gemms& gemms, const Experts& e,
                            In rows, In matrices, In weights, In base) {
-  const Tensor projected = op.empty({rows.size(0), matrices.size(2)}, rows.scalar_type());
+  const int64_t tokens = e.slot.size(0), width = matrices.size(2);
+  const Tensor projected = op.empty({rows.size(0), width}, rows.scalar_type()),
+               out = op.empty({tokens, width}, rows.scalar_type());
+  const Tensor aligned_base = base.defined() ? Gemms::packed(base.contiguous()).tensor : base;
   gemms.product(Gemms::packed(rows), matrices, StoreProduct{data_of(projected)}, /*is_second=*/true);
-  const int64_t tokens = e.slot.size(0), choices = e.slot.numel() / tokens;
-  if (base.defined() || tokens > CombineFew::kMostTokens || choices > CombineFew::kMostChoices)
-    return ops::combine(projected, e.slot, e.source, weights, base);
-  const Tensor out = op.empty({tokens, projected.size(1)}, rows.scalar_type());
-  backend.run_on_gpu(CombineFew{op.indices(e.slot), op.weights(weights), data_of(projected), data_of(out),
-                                int(tokens), int(choices), int(row_bytes(out) / kVecBytes), dtype_of(out)});
+  backend.run_on_gpu(CombineRows{op.indices(e.slot), op.weights(weights),
+                                 gemms.offsets().const_data_ptr<int32_t>() + matrices.size(0),
+                                 data_of(projected), data_or_null(aligned_base), data_of(out), int(tokens),
+                                 int(choices_of(e)), int(row_bytes(out) / kVecBytes), dtype_of(out)});
   return out;
 }
 
@@ -35,7 +37,8 @@ Tensor project_and_combine(const Op& op, const Backend& backend, const Gemms& ge
 
 bool serves(const Backend& backend, const Experts& e) {
   return Gemms::serve(backend, e.x.scalar_type(), e.slot.numel(), e.down.size(0), e.down.size(1),
-                      e.down.size(2));
+                      e.down.size(2)) &&
+         choices_of(e) <= CombineRows::kMostChoices;
 }
 
 Tensor forward(const Op& op, const Backend& backend, const Experts& e, In first, In base) {

@@ -2,6 +2,7 @@
 // gradient. Our backward has the gate's inputs in registers anyway, and writes that result again.
 #include "ops/core/precompiled.h"
 
+#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear.h>
 
 #include "ops/core/autocast.h"
@@ -16,7 +17,16 @@ Tensor as_matrix(In tensor) {
   return tensor.reshape_symint({c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()});
 }
 
+// In the ops that `F.linear` calls, which selective checkpointing and counters of operations look for.
+Tensor project(In gated, In weight, In bias) {
+  c10::SymDimVector shape(gated.sym_sizes());
+  shape.back() = weight.sym_size(0);
+  const Tensor rows = as_matrix(gated);
+  return at::_unsafe_view_symint(bias.defined() ? bias.addmm(rows, weight.t()) : rows.mm(weight.t()), shape);
+}
+
 Tensors backward(const Backward& b) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto [gate, up, weight] = b.tensors<3>();
   const std::string_view activation = kActivationNames[b.integer(0)];
   const bool needs_inputs = b.needs[0] || b.needs[1], needs_weight = b.needs[2];
@@ -58,16 +68,12 @@ Tensor gated_linear(In given_gate, OptionalIn given_up, In given_weight, Optiona
     op.check_shape({"bias", bias}, weight.sym_size(0), "an entry for each row of weight");
   }
 
-  const auto compute = [&] { return at::linear(ops::gated_activation(gate, up, activation), weight, bias); };
+  const auto gated = [&] { return ops::gated_activation(gate, up, activation); };
   const Tensors inputs{gate, up, weight, bias};
   History history{"MmopsGatedLinearBackward", inputs};
-  if (!history || has_tangent(inputs)) return compute();
-  const Tensor out = [&] {
-    const at::AutoDispatchBelowADInplaceOrView guard;
-    return compute();
-  }();
-  history.record(out, {{gate, up, weight}, {int64_t(parse_activation(op, activation))}}, backward);
-  return out;
+  if (!history || has_tangent(inputs)) return at::linear(gated(), weight, bias);
+  return history.record_before({{gate, up, weight}, {int64_t(parse_activation(op, activation))}}, backward,
+                               [&] { return project(gated(), weight, bias); });
 }
 
 }  // namespace
