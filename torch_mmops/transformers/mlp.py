@@ -110,13 +110,13 @@ def _finish(gate: Tensor, up: Tensor | None, activation: str, tail: list[Any]) -
 
 
 def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or len(args) != 1 or is_left_to_the_compiler(args[0]):
+        return stock(mlp, *args, **kwargs)
     parts = mlp._modules
     activation = activation_of(parts.get(form.activation)) if form.is_part else form.activation
-    if kwargs or len(args) != 1 or activation is None or not twins.still_has(mlp, form.settings):
-        return stock(mlp, *args, **kwargs)
+    if activation is None or not twins.still_has(mlp, form.settings):
+        return stock(mlp, *args)
     x, tail = args[0], [parts[name] for name in form.tail]
-    if is_left_to_the_compiler(x):
-        return stock(mlp, x)
     if form.up is None:
         return _finish(parts[form.gate](x), None, activation, tail)
     if missing := _missing_channels(linears := [parts[form.gate], parts[form.up], *tail], x):

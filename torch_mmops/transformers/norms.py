@@ -37,10 +37,11 @@ def _mixed(form: Form, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _forward(form: Form, stock: Method, norm: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    if kwargs or len(args) != (2 if form.gate else 1) or not twins.still_has(norm, form.settings):
+    is_usual = not kwargs and len(args) == (2 if form.gate else 1)
+    if not is_usual or is_left_to_the_compiler(args[0]) or not twins.still_has(norm, form.settings):
         return stock(norm, *args, **kwargs)
     x, eps, weight = args[0], getattr(norm, form.eps), getattr(norm, form.weight) if form.weight else None
-    if is_distributed(x) or is_distributed(weight) or is_left_to_the_compiler(x):
+    if is_distributed(x) or is_distributed(weight):
         return stock(norm, *args)
     # Heads are often normalised after their transpose, and stock's result keeps that layout.
     is_transposed = x.dim() == 4 and x.stride(1) < x.stride(2)

@@ -79,7 +79,10 @@ def is_distributed(tensor: Tensor | None) -> bool:
 
 
 def is_left_to_the_compiler(x: Tensor) -> bool:
-    """In compiled decoding only launches count, and Inductor fuses stock's ops with their neighbours."""
+    """In compiled decoding only launches count, and Inductor fuses stock's ops with their neighbours.
+
+    Ask it first: whatever else a patch reads is a guard that each step must check.
+    """
     return (
         torch.compiler.is_compiling()
         and not torch.is_grad_enabled()
