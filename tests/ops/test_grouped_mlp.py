@@ -135,4 +135,7 @@ def test_the_last_expert_past_2_to_the_31_elements(device):
         return out, torch.autograd.grad(out.sum(), gate_up)[0][-1].clone()
 
     assert gate_up.numel() > 2**31
-    torch.testing.assert_close(step(experts - 1, gate_up, down), step(0, gate_up[-1:].detach(), down[-1:]))
+    for got, want in zip(
+        step(experts - 1, gate_up, down), step(0, gate_up[-1:].detach(), down[-1:]), strict=True
+    ):
+        assert (got - want).float().norm() < 0.01 * want.float().norm()  # their kernels may differ
