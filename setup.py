@@ -1,5 +1,6 @@
 """Compiles csrc/ against the installed torch: with CUDA if that is a CUDA build and a toolkit is there."""
 
+import copy
 import json
 import os
 import re
@@ -21,6 +22,10 @@ if sys.platform != "linux":
     raise SystemExit("torch_mmops builds on Linux only: it has no macOS or Windows port.")
 if torch.__version__ < (2, 11):
     raise SystemExit(f"torch_mmops needs torch 2.11 or newer, but this environment has {torch.__version__}")
+
+
+# ninja would run two more jobs than there are cores, which only makes each slower.
+os.environ.setdefault("MAX_JOBS", str(len(os.sched_getaffinity(0))))
 
 
 def find_toolkit() -> str | None:
@@ -122,15 +127,17 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         super().finalize_options()
         # Without ninja, setuptools goes by file times, and would keep a library made for another torch.
         self.force = True
+        self.parallel = self.use_ninja and 2  # the second library compiles beside the precompiled header
         # Kept, so that a reinstall is incremental.
         self.build_temp = f"build/torch-{torch.__version__}{'-sanitized' if SANITIZE else ''}"
 
     def build_extension(self, extension: Extension) -> None:
+        command = copy.copy(self)
         if extension.name == "torch_mmops._C":
             self.precompile(extension)
         else:  # ninja forgets the objects that the last build in a folder did not name
-            self.build_temp += "/python"
-        super().build_extension(extension)
+            command.build_temp += "/python"
+        super(Build, command).build_extension(extension)
 
     def precompile(self, extension: Extension) -> None:
         """PyTorch's headers. GCC looks for `NAME.gch` wherever it looks for `NAME`."""

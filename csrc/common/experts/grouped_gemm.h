@@ -45,6 +45,17 @@ struct Operand {
 // The epilogues. One with two parts is given columns c and n + c of a product of 2 * n. All that they point
 // to is contiguous.
 
+// The gates that models' experts have. Others would only lengthen the build.
+constexpr bool has_epilogue(Activation kind) {
+  return kind == Activation::kSilu || kind == Activation::kGeluTanh;
+}
+
+template <class F>
+MMOPS_HOST_DEVICE void visit_epilogue(Activation kind, F f) {
+  kind == Activation::kSilu ? f(std::integral_constant<Activation, Activation::kSilu>{})
+                            : f(std::integral_constant<Activation, Activation::kGeluTanh>{});
+}
+
 struct StoreProduct {
   static constexpr int kParts = 1;
 

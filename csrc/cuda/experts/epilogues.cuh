@@ -41,7 +41,7 @@ __device__ void finish(const GroupedGemm<GateProduct>& job, const Cells<T, 2, kR
   for (int i = 0; i < 2 * kRows; ++i)
     if (epilogue.product && cells.has(i / 2))
       store</*kStreams=*/true>(cells.in(epilogue.product, i / 2, i % 2, 2), cells.parts[i % 2][i / 2].bits);
-  visit_activation(epilogue.activation, [&, &gates = gates, &ups = ups](auto kind) {
+  visit_epilogue(epilogue.activation, [&, &gates = gates, &ups = ups](auto kind) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const auto gated = [&](int e) {
@@ -72,7 +72,7 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
   for (int i = 0; i < kRows; ++i)
     weights[i] = epilogue.weights && within(keys[i], job.groups.rows) ? epilogue.weights[keys[i]] : 1;
 
-  visit_activation(epilogue.activation, [&](auto kind) {
+  visit_epilogue(epilogue.activation, [&](auto kind) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (!cells.has(i)) continue;

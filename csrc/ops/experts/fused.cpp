@@ -35,10 +35,10 @@ Tensor project_and_combine(const Op& op, const Backend& backend, const Gemms& ge
 
 }  // namespace
 
-bool serves(const Backend& backend, const Experts& e) {
+bool serves(const Op& op, const Backend& backend, const Experts& e) {
   return Gemms::serve(backend, e.x.scalar_type(), e.slot.numel(), e.down.size(0), e.down.size(1),
                       e.down.size(2)) &&
-         choices_of(e) <= CombineRows::kMostChoices;
+         choices_of(e) <= CombineRows::kMostChoices && has_epilogue(parse_activation(op, e.activation));
 }
 
 Tensor forward(const Op& op, const Backend& backend, const Experts& e, In first, In base) {

@@ -39,7 +39,7 @@ ExpertGradients backward(const Experts& experts, In first, In grad, WantedGradie
 // Of our own grouped products, which gather as they load and gate as they store.
 namespace fused {
 
-bool serves(const Backend& backend, const Experts& experts);
+bool serves(const Op& op, const Backend& backend, const Experts& experts);
 // It fills `first`, unless that is empty.
 Tensor forward(const Op& op, const Backend& backend, const Experts& experts, In first, In base);
 ExpertGradients backward(const Op& op, const Backend& backend, const Experts& experts, In first, In grad,
