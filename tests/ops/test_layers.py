@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_mmops as mm
 
-from helpers import assert_same_bits, fault_of, message_of, on_threads
+from helpers import OpNames, assert_same_bits, fault_of, message_of, on_threads
 from table.entry import data_of, with_grad
 from table.layers import ACTIVATIONS, gate_reference, loss_reference, norm_reference, rotary_reference
 
@@ -277,3 +277,12 @@ def test_a_weights_gradient_is_computed_only_if_it_is_wanted(is_wanted, device):
     with Sizes():
         torch.autograd.grad(loss, [x, scale, head] if is_wanted else [x])
     assert sizes == ([24, 8] if is_wanted else [0, 0])
+
+
+@pytest.mark.parametrize("is_wanted", [False, True])
+def test_gated_linear_gates_again_only_for_its_weights_gradient(is_wanted, device):
+    gate, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 16), (3, 8)))
+    loss = mm.gated_linear(gate, None, weight).sum()
+    with OpNames() as seen:
+        torch.autograd.grad(loss, [gate, weight] if is_wanted else [gate])
+    assert (seen.counts["aten::mm"], "mmops::_gate_and_backward" in seen.names) == (1 + is_wanted, is_wanted)
