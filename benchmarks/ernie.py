@@ -12,7 +12,7 @@ from transformers.models.ernie4_5_vl_moe.configuration_ernie4_5_vl_moe import Er
 from transformers.models.ernie4_5_vl_moe.modeling_ernie4_5_vl_moe import Ernie4_5_VLMoeMoeBlock
 
 from benchmarks import report
-from benchmarks.measure import NOISE
+from benchmarks.measure import NOISE, check_near
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import call_times, device_time
 from torch_mmops.transformers import patch
@@ -98,8 +98,7 @@ def measure(stock: nn.Module, tokens: int, backward: bool, inductor: bool) -> di
     }
     expected = versions["stock"]()
     for name, step in versions.items():
-        for got, want in zip(step(), expected, strict=True):
-            assert (got - want).float().norm() <= 0.03 * want.float().norm(), f"{name}: wrong result"
+        check_near(step(), expected, 0.03, name)
     del expected
 
     ms = {name: us / 1e3 for name, us in call_times(versions, "cuda").items()}

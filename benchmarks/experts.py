@@ -10,6 +10,7 @@ from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeTex
 
 import torch_mmops.transformers  # noqa: F401  (registers "mmops")
 from benchmarks import report
+from benchmarks.measure import check_near
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import call_time
 
@@ -31,8 +32,7 @@ def measure(block: Any, with_router: bool, backward: bool) -> dict[str, Any]:
             out = block(x[None]).view_as(x) if with_router else block.experts(x, keys, weights)
         return (out.detach(), *(torch.autograd.grad(out, inputs, upstream) if backward else ()))
 
-    for got, want in zip(step("mmops"), step("grouped_mm"), strict=True):
-        assert (got - want).float().norm() <= 0.03 * want.float().norm(), "wrong result"
+    check_near(step("mmops"), step("grouped_mm"), 0.03)
     steps = {name: partial(step, name) for name in ("grouped_mm", "mmops")}
     ms = {name: call_time(call, "cuda") / 1e3 for name, call in steps.items()}
     peak = {name: peak_bytes(call) / 1e9 for name, call in steps.items()}

@@ -13,6 +13,7 @@ from transformers.models.qwen3_vl_moe.modeling_qwen3_vl_moe import Qwen3VLMoeTex
 
 import torch_mmops as mm
 from benchmarks import report
+from benchmarks.measure import check_near
 from benchmarks.timing import call_times, device_time
 
 
@@ -78,11 +79,6 @@ def with_kernel(kernel: str) -> Any:
     return mock.patch.dict(os.environ, MMOPS_GROUPED_GEMM=kernel)
 
 
-def check(got: tuple[Tensor, ...], want: tuple[Tensor, ...]) -> None:
-    for a, b in zip(got, want, strict=True):
-        assert (a - b).float().norm() <= 0.03 * b.float().norm(), "wrong result"
-
-
 def kept_gb(call: Callable[[], Tensor]) -> float:
     before = torch.cuda.memory_allocated()
     out = call()
@@ -116,7 +112,7 @@ def measure(layer: Layer, experts: Any, tokens: int, backward: bool) -> dict[str
     us = {}
     for name, kernel in KERNELS.items():
         with with_kernel(kernel):
-            check(own(), expected)
+            check_near(own(), expected, 0.03, name)
             peers = (
                 {}
                 if kernel
@@ -143,7 +139,7 @@ def measure_decoding(layer: Layer, experts: Any, tokens: int) -> dict[str, Any]:
     us = {"stock": device_time(partial(experts, *inputs))}
     for name, kernel in KERNELS.items():
         with with_kernel(kernel):
-            check((ours(experts, *inputs),), (experts(*inputs),))
+            check_near([ours(experts, *inputs)], [experts(*inputs)], 0.03, name)
             us[name] = device_time(partial(ours, experts, *inputs))
     bar, used = layer.decoding_us[tokens], len(inputs[1].unique())
     return {

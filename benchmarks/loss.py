@@ -11,6 +11,7 @@ from torch import Tensor
 
 import torch_mmops as mm
 from benchmarks import report
+from benchmarks.measure import check_near
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import call_times
 
@@ -48,8 +49,7 @@ def measure(rows: int) -> dict[str, Any]:
         return logits @ inputs[1], logits.T @ inputs[0]
 
     steps = {name: partial(step, loss) for name, loss in losses().items()}
-    for got, want in zip(steps["ours"](), steps["stock"](), strict=True):
-        assert (got - want).float().norm() <= 0.02 * want.float().norm(), "wrong result"
+    check_near(steps["ours"](), steps["stock"](), 0.02)
     ms = {name: us / 1e3 for name, us in call_times({"products": products} | steps, "cuda").items()}
     peak = {name: peak_bytes(call) / 1e9 for name, call in steps.items()}
     bars = {

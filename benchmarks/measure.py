@@ -1,6 +1,6 @@
 """Checks and times one case, and compares it with its bars."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,15 +43,20 @@ def clone_with_layout(x: Tensor) -> Tensor:
     return x.new_empty(0).set_(x.untyped_storage().clone(), x.storage_offset(), x.shape, x.stride())
 
 
+def check_near(got: Sequence[Tensor], want: Sequence[Tensor], tolerance: float, what: str = "ours") -> None:
+    for a, b in zip(got, want, strict=True):
+        assert (a.float() - b.float()).norm() <= tolerance * b.float().norm(), f"{what}: wrong result"
+
+
 def check(work: Work) -> None:
     def results(function: Callable[..., Any]) -> list[Tensor]:
         return tree_leaves(bind(function, work, tree_map_only(Tensor, clone_with_layout, work.args))())
 
     expected = results(work.expected or next(iter(work.eager.values())))
-    for got, want in zip(results(work.ours), expected, strict=True):
-        if work.tolerance:
-            assert (got.float() - want.float()).norm() <= work.tolerance * want.float().norm(), "wrong result"
-        else:
+    if work.tolerance:
+        check_near(results(work.ours), expected, work.tolerance)
+    else:
+        for got, want in zip(results(work.ours), expected, strict=True):
             assert torch.equal(got, want), "wrong result"
     torch_mmops.check_errors()
 

@@ -88,10 +88,10 @@ class OpNames(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.names, self.counts = set(), Counter()
+        self.counts = Counter()
+        self.names = self.counts.keys()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.names.add(op.name())
         self.counts[op.name()] += 1
         return op(*args, **(kwargs or {}))
 

@@ -9,7 +9,7 @@ import torch_mmops as mm
 
 from helpers import assert_same_bits, capture, fault_of, message_of, no_sync
 from table.entry import gradients, lay_out, with_grad
-from table.experts import mlp_reference
+from table.experts import as_stock, mlp_reference
 from table.layers import ACTIVATIONS
 
 HALVES = torch.bfloat16, torch.float16
@@ -59,10 +59,6 @@ def sample(shape, dtype=torch.bfloat16, is_transposed=False, choices=3):
 def results(function, args):
     out = function(*args)
     return [out.detach(), *gradients([out], args)]
-
-
-def as_stock(x, plan, weights, *rest):
-    return mlp_reference(x, plan, weights.to(x.dtype), *rest)
 
 
 def exactly(*args):

@@ -7,7 +7,7 @@ import torch_mmops as mm
 
 from helpers import fault_of, message_of
 from table.entry import gradients, widen, with_grad
-from table.experts import mlp_reference
+from table.experts import as_stock, mlp_reference
 from table.layers import ACTIVATIONS
 
 TOKENS, HIDDEN, INNER, EXPERTS = 40, 32, 24, 6
@@ -29,11 +29,6 @@ def sample(keys, device, dtype=torch.float32, is_transposed=False):
     x, weights = torch.randn(len(keys), HIDDEN).to(device, dtype), torch.rand(keys.shape).to(device)
     plan = mm.route_plan(keys.to(device), EXPERTS)
     return with_grad([x, plan, weights, matrices(2 * INNER, HIDDEN), matrices(HIDDEN, INNER)])
-
-
-def as_stock(x, plan, weights, gate_up, down):
-    """As transformers' own loop rounds: after each op, in the dtype of `x`."""
-    return mlp_reference(x, plan, weights.to(x.dtype), gate_up, down)
 
 
 def results(function, args):

@@ -37,6 +37,11 @@ def mlp_reference(
     return combine_reference(torch.cat([expert(g) for g in range(len(down))]), plan, weights, base)
 
 
+def as_stock(x, plan, weights, *rest):
+    """As transformers' own loop rounds: after each op, in the dtype of `x`."""
+    return mlp_reference(x, plan, weights.to(x.dtype), *rest)
+
+
 def sample(choices, is_weighted, activation, has_base, has_biases=False):
     def draw(m):
         # Small enough for the products and their gradients to be about 1, since they are rounded to the dtype.

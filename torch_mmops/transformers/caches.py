@@ -37,11 +37,13 @@ class Prefill:
         return mm.gather_rows(states.expand(rows, -1, -1, -1), index, batch_dims=2)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        stored = self._as_stored(keys), self._as_stored(values)
         if args and _only_concatenates(self.cache, args[0]):
+            stored = self._as_stored(keys), self._as_stored(values)
             self.cache.update(*(states[:, :, :0] for states in stored), *args, **kwargs)  # it sets itself up
             layer = self.cache.layers[args[0]]
             layer.keys, layer.values = stored
+        elif self.slots is None:  # the cache makes its own copy
+            self.cache.update(keys, values, *args, **kwargs)
         else:
-            self.cache.update(*stored, *args, **kwargs)
+            self.cache.update(self._as_stored(keys), self._as_stored(values), *args, **kwargs)
         return keys, values

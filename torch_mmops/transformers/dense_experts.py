@@ -47,7 +47,7 @@ def _block_forward(stock: Method, block: Any, /, hidden_states: Tensor) -> tuple
     scores, logits = block.router(x)
     weights, keys = scores.topk(block.router.top_k)
     plan = mm.route_plan(keys, scores.shape[1])
-    weights = weights if weights.dtype == x.dtype else weights.float()  # under autocast
+    weights = experts.weights_beside(weights, x)
     rows = torch.ops.mmops._scaled_dispatch(x, plan.slot, plan.source, weights, keys.numel())
     rows, shared = block.experts(rows, offsets=plan.offsets), block.shared_expert(x)
     return mm.combine(rows.to(shared.dtype), plan, base=shared), logits

@@ -62,7 +62,8 @@ def _step_by_step(experts: Any, x: Tensor, plan: mm.RoutePlan, has_norm: bool) -
     return experts._apply_post_expert_norm(rows, owners.clamp(min=0).long()) if has_norm else rows
 
 
-def _beside(weights: Tensor, rows: Tensor) -> Tensor:
+def weights_beside(weights: Tensor, rows: Tensor) -> Tensor:
+    """Under autocast their dtypes may differ."""
     return weights if weights.dtype == rows.dtype else weights.float()
 
 
@@ -73,10 +74,10 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     if not (experts.has_bias or has_norm) and (activation := _usual_activation(experts)):
         gate_up, down = _by_output(experts, "gate_up_proj"), _by_output(experts, "down_proj")
         x = hidden_states.to(down.dtype)
-        out = mm.grouped_mlp(x, plan, _beside(top_k_weights, x), gate_up, down, activation)
+        out = mm.grouped_mlp(x, plan, weights_beside(top_k_weights, x), gate_up, down, activation)
     else:
         rows = _step_by_step(experts, hidden_states, plan, has_norm)
-        out = mm.combine(rows, plan, _beside(top_k_weights, rows))
+        out = mm.combine(rows, plan, weights_beside(top_k_weights, rows))
     return out.to(hidden_states.dtype)
 
 

@@ -87,10 +87,8 @@ def _stand_in(forms: Forms, stock: Method) -> Method:
     def turn(*args: Any, **kwargs: Any) -> Any:
         given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
         q, k, table = given[inputs[0]], given[inputs[-1]], given[tables[0]]
-        form = by_ranks.get((q.dim(), table.dim()))
+        form = None if is_left_to_the_compiler(q) else by_ranks.get((q.dim(), table.dim()))
         is_usual = k is not None and not is_distributed(q) and table.is_complex() == is_complex
-        if is_left_to_the_compiler(q):
-            return stock(*args, **kwargs)
         if not (form and is_usual) or (others and any(given[name] is not defaults[name] for name in others)):
             return stock(*args, **kwargs)
         cos, sin = torch.view_as_real(table.to(q.device)).unbind(-1) if is_complex else (table, given["sin"])

@@ -9,6 +9,15 @@ namespace mmops::cuda::hopper {
 
 constexpr int kWarpgroupSize = 4 * kWarpSize;
 
+// The address of the same variable in another block of the cluster, or in this one.
+__device__ __forceinline__ uint32_t twin_in(int block, const void* variable) {
+  uint32_t twin;
+  asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
+               : "=r"(twin)
+               : "r"(shared_address(variable)), "r"(block));
+  return twin;
+}
+
 // An mbarrier. A phase ends once its arrivals are in, and the bytes that they announced.
 class Barrier {
  public:
@@ -28,12 +37,7 @@ class Barrier {
 
   // At this barrier's twin in a block of the cluster.
   __device__ void arrive_in(int block) {
-    asm volatile(
-        "{ .reg .b32 twin;\n"
-        "  mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
-        "r"(block)
-        : "memory");
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(twin_in(block, &state_)) : "memory");
   }
 
   __device__ void wait(int parity) {
@@ -53,12 +57,9 @@ class Barrier {
 
 // An atomic maximum, with the twin of `variable` in a block of the cluster.
 __device__ __forceinline__ void raise_in(int block, int* variable, int value) {
-  asm volatile(
-      "{ .reg .b32 twin;\n"
-      "  mapa.shared::cluster.u32 twin, %0, %1;\n"
-      "  red.relaxed.cluster.shared::cluster.max.s32 [twin], %2; }" ::"r"(shared_address(variable)),
-      "r"(block), "r"(value)
-      : "memory");
+  asm volatile("red.relaxed.cluster.shared::cluster.max.s32 [%0], %1;" ::"r"(twin_in(block, variable)),
+               "r"(value)
+               : "memory");
 }
 
 // True in one lane of a whole warp.

@@ -6,14 +6,13 @@
 #include "ops/experts/gemms.h"
 #include "ops/experts/layer.h"
 #include "ops/layers/ops.h"
+#include "ops/routing/ops.h"
 
 namespace mmops::fused {
 namespace {
 
-int64_t choices_of(const Experts& e) { return e.slot.numel() / e.slot.size(0); }
-
 Gemms gemms_of(const Backend& backend, const Experts& e) {
-  return {backend, e.offsets, e.slot.numel(), e.source, choices_of(e)};
+  return {backend, e.offsets, e.slot.numel(), e.source, choices_of(e.slot)};
 }
 
 char* data_or_null(In tensor) { return tensor.defined() && tensor.numel() > 0 ? data_of(tensor) : nullptr; }
@@ -29,7 +28,7 @@ Tensor project_and_combine(const Op& op, const Backend& backend, const Gemms& ge
   backend.run_on_gpu(CombineRows{op.indices(e.slot), op.weights(weights),
                                  gemms.offsets().const_data_ptr<int32_t>() + matrices.size(0),
                                  data_of(projected), data_or_null(aligned_base), data_of(out), int(tokens),
-                                 int(choices_of(e)), int(row_bytes(out) / kVecBytes), dtype_of(out)});
+                                 int(choices_of(e.slot)), int(row_bytes(out) / kVecBytes), dtype_of(out)});
   return out;
 }
 
@@ -38,7 +37,7 @@ Tensor project_and_combine(const Op& op, const Backend& backend, const Gemms& ge
 bool serves(const Op& op, const Backend& backend, const Experts& e) {
   return Gemms::serve(backend, e.x.scalar_type(), e.slot.numel(), e.down.size(0), e.down.size(1),
                       e.down.size(2)) &&
-         choices_of(e) <= CombineRows::kMostChoices && has_epilogue(parse_activation(op, e.activation));
+         choices_of(e.slot) <= CombineRows::kMostChoices && has_epilogue(parse_activation(op, e.activation));
 }
 
 Tensor forward(const Op& op, const Backend& backend, const Experts& e, In first, In base) {

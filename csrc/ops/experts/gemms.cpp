@@ -98,7 +98,7 @@ void Gemms::product(const Rows& rows, In matrices, const Epilogue& epilogue, boo
                             epilogue,
                             choice() == Choice::kPortable};
   job.is_second = is_second && data_of(b) == data_of(matrices);
-  if (!rows.is_gathered && !std::is_same_v<Epilogue, GateProductBackward>) job.groups.source = nullptr;
+  if (!rows.is_gathered) job.groups.source = nullptr;
   backend_.run_on_gpu(job);
 }
 

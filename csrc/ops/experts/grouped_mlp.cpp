@@ -8,6 +8,7 @@
 #include "ops/experts/products.h"
 #include "ops/layers/ops.h"
 #include "ops/routing/ops.h"
+#include "ops/segments/ops.h"
 
 namespace mmops {
 
@@ -39,15 +40,14 @@ Op checked(const Experts& experts, Arg like_x) {
   op.check_dim({"x", x}, 2, 2);
   check_plan(op, slot, source);
   check_tokens(op, {"x", x}, slot);
-  op.check_indices({"offsets", offsets});
-  op.check_dim({"offsets", offsets}, 1, 1);
+  const SymInt groups = check_offsets(op, offsets);
   if (weights.defined()) op.check_weights({"weights", weights}, {"x", x}, slot.sym_sizes(), "that of slot");
   for (const Arg matrices : {Arg{"gate_up", gate_up}, {"down", down}}) {
     op.check_device(matrices);
     op.check_same_dtype(matrices, {"x", x});
     op.check_dim(matrices, 3, 3);
   }
-  const SymInt groups = offsets.sym_size(0) - 1, hidden = x.sym_size(1), inner = down.sym_size(2);
+  const SymInt hidden = x.sym_size(1), inner = down.sym_size(2);
   op.check_shape({"down", down}, {groups, hidden, inner}, "[G, H, I], for the plan's G and the H of x");
   op.check_shape({"gate_up", gate_up}, {groups, 2 * inner, hidden}, "[G, 2 * I, H], to go with down");
   if (like_x->defined()) {

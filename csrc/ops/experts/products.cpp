@@ -9,6 +9,7 @@
 #include "common/experts/steps.h"
 #include "ops/core/autograd.h"
 #include "ops/experts/gemms.h"
+#include "ops/segments/ops.h"
 
 namespace mmops {
 namespace {
@@ -59,8 +60,7 @@ Op checked(In a, In b, In offsets, int64_t b_dims) {
   op.check_device({"other", b});
   op.check_same_dtype({"other", b}, {"rows", a});
   op.check_dim({"other", b}, b_dims, b_dims);
-  op.check_indices({"offsets", offsets});
-  op.check_dim({"offsets", offsets}, 1, 1);
+  check_offsets(op, offsets);
   return op;
 }
 

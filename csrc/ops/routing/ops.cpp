@@ -41,8 +41,6 @@ void check_groups(const Op& op, In slot, In source, In offsets, const char* list
                   offsets.sym_size(0) - 1, " entries, one for each group, but it has ", groups);
 }
 
-int64_t choices_of(In slot) { return slot.dim() == 2 ? slot.size(1) : 1; }
-
 // From a key's flat position to its token. A plan with no keys may have any number of choices.
 FastDivmod token_of_key(In slot) { return slot.numel() == 0 ? 1 : choices_of(slot); }
 

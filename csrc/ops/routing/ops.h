@@ -24,6 +24,8 @@ inline const Call<Tensor(In x, In rows, In slot, In source)> choice_dots{"_choic
 
 namespace mmops {
 
+inline int64_t choices_of(In slot) { return slot.dim() == 2 ? slot.size(1) : 1; }
+
 void check_plan(const Op& op, In slot, In source, int64_t most_dims = 2);
 // That `tokens` has a row for each token of the plan.
 void check_tokens(const Op& op, Arg tokens, In slot);
