@@ -72,9 +72,12 @@ ROW_OPS = {
     "_text_image_gather": _TEXT_IMAGE,
     "gather_rows": RowOp({"x": lambda args, _: args["batch_dims"] + 1}, "index"),
     "segment_reduce": RowOp({"x": _with_heads}, _with_heads),
+    "segment_softmax": RowOp({"x": 1}),
+    "_segment_softmax_backward": RowOp({"grad": 1, "softmax": 1}),
     "grouped_scatter_add": RowOp({"base": 1, "x": 1}),
     "grouped_scatter_add_": RowOp({"base": 1, "x": 1}, None),
     "_scaled_gather": RowOp({"x": 1}, "index"),
+    "_scatter_sum": RowOp({"x": 1}),
     "_reduce_ties": RowOp({"values": 1, "rivals": 1, "own": 1}),
 }
 DOT_OPS = {"_choice_dots": RowOp({"x": 1, "rows": 1}, None), "_row_dots": RowOp({"a": 1, "b": 1}, None)}

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from torch_mmops import _batching
 from torch_mmops.routing import RoutePlan
 
 
@@ -90,6 +89,3 @@ def grouped_scatter_add_(base: Tensor, x: Tensor, counts: Tensor, groups: Tensor
     """`grouped_scatter_add` in place. Returns `base`."""
     torch.ops.mmops.grouped_scatter_add_(base, x, counts, groups)
     return base
-
-
-_batching.register_composite("segment_softmax")

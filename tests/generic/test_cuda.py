@@ -4,8 +4,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-import torch_mmops as mm
-
 from helpers import capture, no_sync
 from table import each_entry
 from table.entry import Maker, data_of, gradients, with_grad
@@ -71,8 +69,6 @@ def with_scratch(call):
 def test_scratch_does_not_grow_with_the_width_of_a_row(entry, cuda):
     if entry.multiplies:
         pytest.skip("its bound on memory has a test of its own")
-    if entry.function is mm.segment_softmax:
-        pytest.skip("it is an exception in docs/rules.md")
 
     def scratch(width):
         args = with_grad(entry.sample(Maker(cuda, n=600, row=(width,))))

@@ -3,7 +3,6 @@
 An access far out of bounds or a result left unwritten may pass here, and fails under the sanitizers.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -126,10 +125,8 @@ def run_on_garbage(entry, device, good, bad, spoils_late):
                     data_of(results), data_of(leaves), [y.detach() for y in data_of(results)]
                 )
     except IndexError as error:
-        assert device == "cpu" or entry.function is mm.grouped_mlp  # which may call other ops from inside
+        assert device == "cpu"
         drained.faults.append(str(error))
-        with contextlib.suppress(IndexError):
-            mm.check_errors()
 
     # Summing reads every element.
     assert all(math.isfinite(tensor.detach().sum().item()) for tensor in (*results, *grads))

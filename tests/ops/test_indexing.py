@@ -9,7 +9,7 @@ from expecttest import assert_expected_inline
 
 import torch_mmops as mm
 
-from helpers import capture, fault_of, message_of, no_sync, on_threads
+from helpers import assert_same_bits, capture, fault_of, message_of, no_sync, on_threads
 from table.entry import LAYOUTS, gradients, lay_out
 
 
@@ -293,3 +293,36 @@ mmops::index_put: expected indices[0] to be int32, int64, bool or uint8, but it 
 mmops::index_put_: expected the mask indices[0] to have shape [2], like x from dimension 0, but it has shape [3]
 mmops::index_put: expected indices[2] to broadcast with shape [2], but it has shape [4]""",
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("cells", "entries", "hot"),
+    [(5, 70_000, 0), (16_384, 9000, 0), (50_001, 200_000, 0.6), (2**22 + 5, 1_100_000, 0.1)],
+)
+def test_many_scalars_add_up_in_buckets(cuda, dtype, cells, entries, hot):
+    """Each cell has a magnitude of its own, and must be exact relative to that."""
+    index = torch.randint(cells, (entries,)).masked_fill(torch.rand(entries) < hot, cells - 1)
+    scales = 2.0 ** torch.randint(*((-8, 4) if dtype == torch.float16 else (-100, 100)), (cells,))
+    x, values = (scales * torch.randn(cells)).to(dtype), (scales[index] * torch.randn(entries)).to(dtype)
+    on_gpu = x.repeat_interleave(2).to(cuda)[::2], [index.to(cuda)], values.to(cuda)
+    out = mm.index_put(*on_gpu, accumulate=True)
+    expected = x.double().index_add(0, index, values.double())
+    sizes = x.double().abs().index_add(0, index, values.double().abs())
+    allowed = torch.finfo(dtype).eps * (expected.abs() + torch.finfo(dtype).tiny) + 2e-7 * sizes
+    assert ((out.cpu() - expected).abs() <= allowed).all()
+    assert_same_bits(mm.index_put_(*on_gpu, accumulate=True), out)
+
+
+@pytest.mark.parametrize("entries", [9000, 100_000])
+def test_buckets_take_what_is_not_finite_and_leave_the_rest_alone(cuda, entries):
+    inf, nan, tiny, huge = torch.inf, torch.nan, 2.0**-149, 2.0**127
+    terms = [[inf, 1], [-inf, -inf], [inf, -inf], [nan, 1], [tiny, tiny], [huge, -huge], [huge, huge], [0, 0]]
+    index, values = torch.full((entries,), 9), torch.ones(entries)
+    index[:8], index[-8:], index[100] = torch.arange(8), torch.arange(8), 16_384
+    values[:8], values[-8:] = torch.tensor(terms).T
+    out = mm.index_put(torch.full((16_384,), -0.0, device=cuda), [index.to(cuda)], values.to(cuda), True)
+    assert fault_of(mm.check_errors) == "mmops::index_put: index 16384 is out of range for size 16384"
+    expected = torch.tensor([inf, -inf, nan, nan, 2 * tiny, 0, inf, 0, -0.0, entries - 17])
+    torch.testing.assert_close(out[:10].cpu(), expected, rtol=0, atol=0, equal_nan=True)
+    assert not out[7].signbit() and out[8].signbit() and out[10:].signbit().all()

@@ -166,3 +166,20 @@ def test_layers(layer, device, near):
     del out
     ends = few.new_empty(rows, WIDTH)[:: rows - 1].copy_(few[:2])
     assert torch.equal(function(ends), function(few[:2]))
+
+
+def test_segment_softmax(device, near):
+    """As in `test_layers`. Of equal rows, each has an equal share."""
+    rows, few = near(WIDTH), torch.randn(2, WIDTH, device=device).bfloat16()
+    out = mm.segment_softmax(few[0].expand(rows, -1), torch.tensor([1, rows - 2, rows], device=device))
+    share = out.new_tensor(1 / (rows - 3))
+    assert not out[0].any() and (out[-2:] == 0.5).all()
+    assert all((part == share).all() for part in out[1:-2].split(PIECE // WIDTH))
+    del out
+    ends, offsets = few.new_empty(rows, WIDTH)[:: rows - 1].copy_(few), torch.tensor([0, 2], device=device)
+    assert torch.equal(mm.segment_softmax(ends, offsets), mm.segment_softmax(few, offsets))
+
+
+def test_positions_past_2_to_the_32_bytes(device):
+    grids = torch.tensor([[1, 16384, 16384], [1, 4, 6]], device=device)
+    assert torch.equal(mm.patch_positions(grids)[-24:], mm.patch_positions(grids[1:]))

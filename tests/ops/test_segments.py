@@ -5,12 +5,13 @@ import torch
 from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_mmops as mm
 
-from helpers import OpNames, assert_same_bits, fault_of, message_of, on_threads
-from table.entry import gradients, lay_out, with_grad
-from table.segments import grouped_reference, reduce_reference, softmax_reference
+from helpers import assert_same_bits, fault_of, message_of, on_threads
+from table.entry import FLOATS, gradients, lay_out, take, with_grad
+from table.segments import grouped_reference, ids_reference, reduce_reference, softmax_reference
 
 
 def ints(values, device):
@@ -285,6 +286,87 @@ def test_softmax_of_large_and_masked_logits(offsets, dtype, device):
         torch.testing.assert_close(found, wanted, rtol=tolerance, atol=1e-6)
 
 
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(
+        st.sampled_from([0, 0, 1, 5, 9, 127, 128, 129, 257, 513, 1025, 4300]), min_size=1, max_size=8
+    ),
+    start=st.sampled_from([0, 1, 128, 700]),
+    row=st.sampled_from([(), (3,), (8,), (2, 12), (130,)]),
+    dtype=st.sampled_from(FLOATS),
+    layout=st.sampled_from([None, "offset", "padded", "transposed"]),
+)
+def test_softmax_of_any_skew_against_float64(device, lengths, start, row, dtype, layout):
+    torch.manual_seed(sum(lengths))
+    offsets = torch.tensor([start, *lengths]).cumsum(0)
+    x, grad = (3 * torch.randn(2, int(offsets[-1]) + start, *row)).to(dtype)
+    ours, exact = with_grad([lay_out(x.to(device), layout), x.double()])
+    out, expected = mm.segment_softmax(ours, offsets.to(device)), softmax_reference(exact, offsets)
+    eps = max(torch.finfo(dtype).eps, 1e-13 if dtype == torch.float64 else 1e-5)
+    torch.testing.assert_close(out.cpu().double(), expected, rtol=eps, atol=eps * 1e-4)
+    out.backward(lay_out(grad.to(device), layout))
+    expected.backward(grad.double())
+    torch.testing.assert_close(ours.grad.cpu().double(), exact.grad, rtol=2 * eps, atol=10 * eps)
+
+
+@pytest.mark.parametrize("length", [3, 700])
+def test_softmax_of_what_is_not_finite_is_pytorchs(device, length):
+    x = torch.randn(2 * length, 4)
+    x[:length, 0], x[1, 1], x[-1, 2], x[: length - 1, 3] = -torch.inf, torch.inf, torch.nan, -torch.inf
+    offsets = torch.tensor([0, length, 2 * length])
+    out = mm.segment_softmax(x.to(device), offsets.to(device))
+    torch.testing.assert_close(out.cpu(), softmax_reference(x, offsets), equal_nan=True)
+
+
+def test_softmax_keeps_only_its_result_and_frees_it(device):
+    x = torch.randn(5, 2, device=device, requires_grad=True) * 2
+    out = mm.segment_softmax(x, ints([0, 5], device))
+    storages = [StorageWeakRef(tensor.untyped_storage()) for tensor in (x, out)]
+    del x
+    assert [storage.expired() for storage in storages] == [True, False]
+    del out
+    assert storages[1].expired()
+
+
+def test_softmax_between_faulty_offsets_is_zero(cuda):
+    out = mm.segment_softmax(torch.ones(300, 4, device=cuda), ints([0, 999, 200, 300], cuda))
+    assert fault_of(mm.check_errors) == "mmops::segment_softmax: offset 999 is outside 0..300"
+    assert not out.any()
+
+
+@given(lengths=st.lists(st.sampled_from([0, 0, 0, 1, 2, 7, 8, 9, 40]), max_size=30), margin=st.integers(0, 9))
+def test_segment_ids_of_any_lengths(device, lengths, margin):
+    offsets = torch.tensor([margin, *lengths]).cumsum(0)
+    size = int(offsets[-1]) + margin
+    assert torch.equal(mm.segment_ids(offsets.to(device), size).cpu().long(), ids_reference(offsets, size))
+
+
+@pytest.mark.parametrize("row", [(4, 16), (4, 3), (2, 3, 8), (5,)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_long_segments_with_a_weight_for_each_head(device, row, dtype):
+    x, offsets = torch.randint(-2, 3, (1500, *row)).to(dtype), torch.tensor([2, 5, 700, 700, 830, 1499])
+    weights = torch.randint(-2, 3, (1500, *(row[:-1] or row))).to(dtype)
+    out = mm.segment_reduce(x.to(device), offsets.to(device), weights=weights.to(device))
+    assert torch.equal(out.cpu(), reduce_reference(x.double(), offsets, None, weights.double()).to(dtype))
+
+
+@pytest.mark.parametrize("shape", [(3000, 100), (3000, 5, 21), (140_000, 90)], ids=str)
+def test_transposed_rows_that_go_through_tiles(device, shape):
+    """From 1 MiB on, and in several slabs for the largest."""
+    dense = torch.randint(9, shape, device=device, dtype=torch.float32)
+    x, keys = lay_out(dense, "transposed"), torch.randint(-1, 50, (len(dense) // 2, 2), device=device)
+    plan, weights = mm.route_plan(keys, 50), keys.float()
+    calls = [
+        lambda x: mm.gather_rows(x, plan.slot),
+        lambda x: mm.gather_rows(x.unflatten(0, (2, -1)), keys.view(2, -1).repeat(1, 2), 1),
+        lambda x: mm.segment_reduce(x, plan.offsets, plan.source, weights.flatten()),
+        lambda x: mm.segment_reduce(x, plan.offsets, plan.source, reduce="max"),
+        lambda x: mm.combine(x, plan, weights, x[: len(keys)]),
+        lambda x: mm.dispatch(x, mm.route_plan(keys.flatten(), 50)),
+    ]
+    assert [torch.equal(call(x), call(dense)) for call in calls] == [True] * len(calls)
+
+
 def test_a_mean_whose_weights_cancel_is_zero(device):
     x, weights = with_grad(
         [torch.tensor([1.0, 2, 4, 8], device=device), torch.tensor([1.0, -1, 1, 3], device=device)]
@@ -312,12 +394,36 @@ def test_with_a_plan_backward_does_not_sort(reduce, device):
         out = mm.gather_rows(
             mm.segment_reduce(x, plan.offsets, plan.source, None, reduce, given), keys, 0, given
         )
-        with OpNames() as seen:
-            return gradients([out], [x]), "mmops::route_plan" in seen.names
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            grads = gradients([out], [x])
+        return grads, any(event.name == "mmops::route_plan" for event in profile.events())
 
     (planned, sorts), (expected, sorts_without) = gradient(plan), gradient(None)
     torch.testing.assert_close(planned, expected)
     assert sorts_without and not sorts
+
+
+@pytest.mark.parametrize("duplicates", [0, 1, 60, 5000])
+@pytest.mark.parametrize("width", [1, 8, 37, 200])
+def test_gradients_with_few_duplicates_or_none(device, width, duplicates):
+    """There are no more entries than rows, so short rows are claimed, and sorted only if that must be."""
+    index = torch.randperm(9000)[:8000]
+    index[torch.randperm(7000)[:duplicates] + 9] = index[torch.randint(3, 6, (duplicates,))]
+    x, offsets = torch.zeros(9000, width, requires_grad=True), torch.tensor([2, 2, 300, 301, 7500])
+    for ours, reference, indices in (
+        (mm.gather_rows, take, [index.masked_fill(index % 7 == 0, -1).view(-1, 2)]),
+        (mm.segment_reduce, reduce_reference, [offsets, index]),
+    ):
+        out = ours(x.to(device), *(tensor.to(device) for tensor in indices))
+        assert torch.equal(*(gradients([y], [x])[0] for y in (out, reference(x, *indices))))
+
+
+def test_more_duplicates_than_a_grid_takes_at_once(cuda):
+    x = torch.zeros(600_000, 32, device=cuda, requires_grad=True)
+    index = torch.randint(len(x), (len(x),), device=cuda)
+    assert torch.equal(
+        *(gradients([y], [x])[0] for y in (mm.gather_rows(x, index), x.index_select(0, index)))
+    )
 
 
 def test_a_batched_index_stays_within_its_own_entry(device):

@@ -41,7 +41,9 @@ mmops::_rotary_transposed(Tensor x, Tensor cos, Tensor sin, bool interleaved) ->
 mmops::_row_dots(Tensor a, Tensor? a_index, Tensor b, Tensor b_index) -> Tensor
 mmops::_scaled_dispatch(Tensor x, Tensor slot, Tensor source, Tensor? weights, SymInt size) -> Tensor
 mmops::_scaled_gather(Tensor x, Tensor index, Tensor weights) -> Tensor
+mmops::_scatter_sum(Tensor x, Tensor? source, Tensor target, SymInt size, bool are_distinct) -> Tensor
 mmops::_segment_ids(Tensor offsets, SymInt entries) -> Tensor
+mmops::_segment_softmax_backward(Tensor grad, Tensor softmax, Tensor offsets) -> Tensor
 mmops::_take(Tensor x, Tensor[] indices, int[] dims, SymInt[] shape) -> Tensor
 mmops::_text_image_gather(Tensor(a!) input, Tensor text_input, Tensor image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
 mmops::_text_image_scatter(Tensor input, Tensor(a!) text_input, Tensor(b!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()

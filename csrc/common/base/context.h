@@ -45,9 +45,10 @@ class DeviceMailbox;
 struct Context {
   using Scratch = std::unique_ptr<void, void (*)(void*)>;
 
-  // Raises any fault that an earlier call left on the device.
   Context(const char* op, int device_index);
 
+  // Throws if an earlier call left a fault on the device.
+  void raise_earlier_fault() const;
   // Memory that kernels may use if they are launched on `stream` before it is destroyed.
   Scratch scratch(size_t bytes) const;
   // Throws if a launch returned an error.

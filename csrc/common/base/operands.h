@@ -6,7 +6,7 @@
 
 namespace mmops {
 
-// From a tensor's first byte to just past its last.
+// Memory that is safe to load: a tensor's span, and perhaps a few bytes of its storage at either end.
 struct Bounds {
   const char *begin = nullptr, *end = nullptr;
 };
@@ -139,6 +139,14 @@ struct Weights {
     return is_float32 ? Accumulator<T>(*reinterpret_cast<const float*>(address))
                       : Accumulator<T>(*reinterpret_cast<const T*>(address));
   }
+};
+
+// Whether a job is needed, if only the device knows: a count that an earlier kernel wrote, and that may be 0.
+// The CPU's kernels do not look, since there the op itself can.
+struct Condition {
+  const int32_t* count = nullptr;  // none: it is needed
+
+  MMOPS_HOST_DEVICE bool is_false() const { return count && *count == 0; }
 };
 
 }  // namespace mmops

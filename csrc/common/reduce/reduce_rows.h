@@ -55,7 +55,11 @@ struct Reduction {
   Rows rows, out;
   Rows base;  // optional, and may be `out`
   Weights weights;
-  Rows rivals, own;  // for `Ties`, which compares rivals[row] with own[target]
+  Rows rivals, own;   // for `Ties`, which compares rivals[row] with own[target]
+  int64_t heads = 1;  // equal parts of a row, each of which has its own weight
+  Condition only_if;
+
+  MMOPS_HOST_DEVICE int64_t head_bytes() const { return row_bytes / heads; }
 
   Access access() const {
     return rows.access() | out.access() | base.access() | rivals.access() | own.access();

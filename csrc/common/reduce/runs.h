@@ -1,4 +1,4 @@
-// The segments of index_put with accumulate.
+// The segments of a scatter that adds: index_put with accumulate, and the gradient of a gather.
 #pragma once
 
 #include "common/reduce/reduce_rows.h"
@@ -17,6 +17,7 @@ struct Runs : SegmentationTraits {
   const uint64_t* sorted;
   EntryFormat format;
   bool carries_values;  // each entry holds its value in its low bytes, and is the row to add
+  bool skips_singles;   // a run of one entry has been dealt with
 
   int64_t visits() const { return entries; }
   int64_t longest() const { return entries; }
@@ -43,7 +44,7 @@ struct Runs : SegmentationTraits {
 
   MMOPS_HOST_DEVICE Segment segment(int64_t m, const Faults&) const {
     const int64_t cell = key(m), previous = key(max<int64_t>(m - 1, 0)), next = key(min(m + 1, entries - 1));
-    if (cell == cells || (m > 0 && previous == cell)) return {};
+    if (cell == cells || (m > 0 && previous == cell) || (skips_singles && next != cell)) return {};
     return {{m, m + 1 + (next == cell ? reach(m, 1, entries - 1 - m) : 0)}, cell};
   }
 

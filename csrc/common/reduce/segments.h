@@ -72,15 +72,35 @@ struct Bins : SegmentationTraits {
   }
 };
 
-// The segment of each entry, or -1 if it has none.
+// The segment of each entry, or -1 if it has none. A step takes several, most of which need no search.
 struct SegmentIds {
-  Offsets segmentation;
-  int32_t* ids;
+  static constexpr int kPerStep = 8;
 
-  MMOPS_HOST_DEVICE void operator()(int64_t entry, const Faults&) const {
+  Offsets segmentation;
+  int32_t* ids;  // aligned to a vector
+
+  int64_t steps() const { return ceil_div(segmentation.entries, kPerStep); }
+
+  MMOPS_HOST_DEVICE void operator()(int64_t step, const Faults&) const {
     const Indices& offsets = segmentation.offsets;
-    const bool is_inside = offsets[0] <= entry && entry < offsets[segmentation.segments];
-    ids[entry] = is_inside ? segmentation.owner(entry) : -1;
+    const int64_t first = step * kPerStep, segments = segmentation.segments;
+    const Span inside{offsets[0], min(offsets[segments], segmentation.entries)};
+    struct alignas(kVecBytes) Ids {
+      int32_t of[kPerStep];
+    } found;
+    int64_t m = -1, end = INT64_MIN;  // the last segment found
+    for (int i = 0; i < kPerStep; ++i) {
+      const bool is_inside = inside.begin <= first + i && first + i < inside.end;
+      if (is_inside && first + i >= end) {
+        const bool is_in_next = m >= 0 && m + 1 < segments && first + i < offsets[m + 2];
+        m = is_in_next ? m + 1 : segmentation.owner(first + i);
+        end = offsets[m + 1];
+      }
+      found.of[i] = is_inside ? m : -1;
+    }
+    if (first + kPerStep <= segmentation.entries) return void(*reinterpret_cast<Ids*>(ids + first) = found);
+    for (int i = 0; i < kPerStep; ++i)
+      if (first + i < segmentation.entries) ids[first + i] = found.of[i];
   }
 };
 

@@ -59,6 +59,10 @@ struct SortPass {
   int32_t *slot = nullptr, *source = nullptr, *offsets = nullptr;
   CountCheck check;
 
+  Condition only_if;
+  Labels carried;  // optional, and only for CUDA: values of 2 or 4 bytes, to go with the labels in place of
+                   // positions
+
   MMOPS_HOST_DEVICE int bins() const { return 1 << bits; }
   MMOPS_HOST_DEVICE int digit(uint64_t entry) const { return uint32_t(entry >> shift) & (bins() - 1); }
 

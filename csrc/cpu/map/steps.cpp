@@ -5,6 +5,7 @@
 #include "common/map/modality_steps.h"
 #include "common/map/plan_steps.h"
 #include "common/move/plan_routes.h"
+#include "common/reduce/claims.h"
 #include "common/reduce/segments.h"
 #include "cpu/map/for_each.h"
 
@@ -23,7 +24,9 @@ void run_range(const GroupOffsets& step, int64_t first, int64_t last, const Faul
 }
 
 template <>
-void run_range(const SegmentIds& step, int64_t first, int64_t last, const Faults&) {
+void run_range(const SegmentIds& step, int64_t first_step, int64_t last_step, const Faults&) {
+  const int64_t first = first_step * step.kPerStep,
+                last = min(last_step * step.kPerStep, step.segmentation.entries);
   const Indices& offsets = step.segmentation.offsets;
   int64_t entry = std::clamp(offsets[0], first, last);
   std::fill(step.ids + first, step.ids + entry, -1);
@@ -45,7 +48,9 @@ template void run(const ForEach<SegmentIds>&, const Context&);
 template void run(const ForEach<CheckOffsets>&, const Context&);
 template void run(const ForEach<KeepFirst>&, const Context&);
 template void run(const ForEach<FlatRows>&, const Context&);
-template void run(const ForEach<Locate>&, const Context&);
+template void run(const ForEach<Locate<int32_t>>&, const Context&);
+template void run(const ForEach<Locate<int64_t>>&, const Context&);
+template void run(const ForEach<PackLinks>&, const Context&);
 template void run(const ForEach<PackCells>&, const Context&);
 template void run(const ForEach<MatchMasks>&, const Context&);
 template void run(const ForEach<StoreParts>&, const Context&);

@@ -56,6 +56,7 @@ class Worker {
       : job_(job),
         reducer_(reducer),
         columns_(job.row_bytes / sizeof(T)),
+        head_columns_(job.head_bytes() / sizeof(T)),
         a_(job.row_bytes),
         b_(job.row_bytes),
         c_(job.row_bytes) {}
@@ -68,7 +69,7 @@ class Worker {
 
   MMOPS_VECTORIZED void accumulate(State* __restrict states, const Batch& batch, int64_t target) {
     const Reducer reducer = reducer_;
-    const int64_t columns = columns_;
+    const int64_t columns = columns_, head_columns = head_columns_;
     for (int i = 0; i < batch.size; ++i) {
       const T* row = a_.read(job_.rows[batch.rows[i]]);
       if constexpr (Reducer::kComparesRows) {
@@ -76,9 +77,11 @@ class Worker {
         for (int64_t c = 0; c < columns; ++c)
           states[c] = reducer.add(states[c], reducer.term(row[c], rival[c], own[c]));
       } else if (job_.weights) {
-        const Acc weight = job_.weights.get<T>(batch.entries[i]);
-        for (int64_t c = 0; c < columns; ++c)
-          states[c] = reducer.add(states[c], multiply(weight, Acc(row[c])));
+        for (int64_t head = 0, c = 0; head < job_.heads; ++head) {
+          const Acc weight = job_.weights.get<T>(batch.entries[i] * job_.heads + head);
+          for (const int64_t end = c + head_columns; c < end; ++c)
+            states[c] = reducer.add(states[c], multiply(weight, Acc(row[c])));
+        }
       } else {
         for (int64_t c = 0; c < columns; ++c) states[c] = reducer.add(states[c], Acc(row[c]));
       }
@@ -100,7 +103,7 @@ class Worker {
 
   const Reduction& job_;
   Reducer reducer_;
-  int64_t columns_;
+  int64_t columns_, head_columns_;
   DenseRow<T> a_, b_, c_;
 };
 

@@ -3,6 +3,7 @@
 #include "common/map/modality_steps.h"
 #include "common/map/plan_steps.h"
 #include "common/move/plan_routes.h"
+#include "common/reduce/claims.h"
 #include "common/reduce/segments.h"
 #include "cuda/map/for_each.cuh"
 
@@ -17,7 +18,9 @@ template void run(const ForEach<SegmentIds>&, const Context&);
 template void run(const ForEach<CheckOffsets>&, const Context&);
 template void run(const ForEach<KeepFirst>&, const Context&);
 template void run(const ForEach<FlatRows>&, const Context&);
-template void run(const ForEach<Locate>&, const Context&);
+template void run(const ForEach<Locate<int32_t>>&, const Context&);
+template void run(const ForEach<Locate<int64_t>>&, const Context&);
+template void run(const ForEach<PackLinks>&, const Context&);
 template void run(const ForEach<PackCells>&, const Context&);
 template void run(const ForEach<MatchMasks>&, const Context&);
 template void run(const ForEach<StoreParts>&, const Context&);

@@ -41,6 +41,12 @@ struct AlignedAccessor {
 // The same, with fewer loads in flight: the source is prefetched into L2 while the targets are looked up.
 struct PrefetchedAccessor : AlignedAccessor<kVecBytes, 2, false> {};
 
+// The same, for a source whose rows are read several times, and so should stay cached while the target
+// streams.
+struct RereadAccessor : AlignedAccessor<kVecBytes, 4, true> {
+  __device__ Loaded fetch(Source from, Target, int i) const { return load<Value>(from.data + i); }
+};
+
 // Strided rows, whose runs are aligned to kBytes.
 template <int kBytes>
 struct StridedAccessor {

@@ -198,6 +198,8 @@ struct Mover {
       if constexpr (Route::kScatters)
         if (route.prefetched() && params.row_bytes >= policy.min_prefetched_bytes)
           return with<PrefetchedAccessor>();
+      if constexpr (std::is_same_v<Route, GatherRoute>)
+        if (route.to.count >= 2 * route.from.count) return with<RereadAccessor>();
       return with<Wide>();
     }
     if (access.contiguous && access.width() == 8) return with<AlignedAccessor<8, 8, false>>();

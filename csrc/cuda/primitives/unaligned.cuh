@@ -4,7 +4,8 @@
 // Kernels write aligned vectors of their target. Each is shifted together from the two aligned vectors of the
 // source that it straddles, the second of which is the next thread's first, and so comes from L1. At the ends
 // of a row those vectors overhang it, and the overhang is thrown away: loading less would take a branch and a
-// dozen narrow loads in most warps. Only a vector that would overhang its *tensor* is read byte by byte.
+// dozen narrow loads in most warps. Only a vector that would overhang its tensor's *storage* is read byte by
+// byte.
 #pragma once
 
 #include "common/base/operands.h"

@@ -40,8 +40,8 @@ struct Partial<Sum<uint8_t>> : Vec<uint8_t, kVecBytes> {
 
 // A thread to each strip of each chunk. A scan that restarts with every segment leaves the total in its last
 // chunk. Of the segments that end in a block, only the first can have begun before it, and all threads help
-// to add up that part.
-template <class Reducer>
+// to add up that part. Unless kFinishes, the total stays a state, in place of that last chunk's.
+template <class Reducer, bool kFinishes>
 __global__ void __launch_bounds__(kThreads, kMinBlocks)
     kernel(const __grid_constant__ Reduction job, Reducer reducer, Partials<Reducer> partials) {
   using T = typename Reducer::Element;
@@ -71,6 +71,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
   if (threadIdx.x == 0) earliest = first;
   __syncthreads();
   pdl_wait();
+  if (job.only_if.is_false()) return;
   const Segment segment = strip < partials.strips_per_row() ? partials.segment(chunk) : Segment{};
   const Span chunks = segment.target >= 0 ? partials.chunks.of_segment(segment.span) : Span{};
   const bool ends = chunk + 1 == chunks.end;
@@ -80,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
   Run run{segment.target >= 0 ? load<States>(partials.strips + item) : States::identity(reducer),
           chunk == chunks.begin};
   T base[kColumns] = {};
-  if (ends && job.base) {
+  if (kFinishes && ends && job.base) {
     const char* row = job.base[segment.target].data;
     for_each_column([&](int i, int64_t byte) { base[i] = load<T>(row + job.base.inner.offset(byte)); });
   }
@@ -103,6 +104,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
     return b.restarts ? b : Run{merge(a.states, b.states), a.restarts};
   });
   if (!ends) return;
+  if constexpr (!kFinishes) return store(partials.strips + item, run.states);
 
   char* row = job.out[segment.target].data;
   for_each_column([&](int i, int64_t byte) {
@@ -110,10 +112,10 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
   });
 }
 
-template <class Reducer>
+template <bool kFinishes = true, class Reducer>
 void run(const Reduction& job, Reducer reducer, const Partials<Reducer>& partials, const Context& context) {
   const int64_t blocks = ceil_div(partials.chunks.count * partials.strips_per_row(), kThreads);
-  launch(kernel<Reducer>, {blocks, kThreads}, context, job, reducer, partials);
+  launch(kernel<Reducer, kFinishes>, {blocks, kThreads}, context, job, reducer, partials);
 }
 
 }  // namespace mmops::cuda::merge_partials

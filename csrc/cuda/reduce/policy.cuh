@@ -24,6 +24,9 @@ namespace reduce_vecs {
 // Each phase waits for its slowest warp. Two warps a block gain 3 points over four.
 constexpr int kThreads = 64;
 
+// The blocks of a launch that may turn out not to be needed: about twice as many as run at once.
+constexpr int kConditionalBlocksPerSm = 32;
+
 // The counts of registers are sm_90's, where a few kernels spill a little: with more, `grouped_scatter_add`
 // is 6% slower. Other architectures get enough not to spill.
 constexpr int kSpareRegisters = kArchitecture == 90 ? 0 : 24;

@@ -40,11 +40,13 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
     for (int p = 0; p < kVecs; ++p)
       if (column_of(p) < partials.columns.size()) f(p);
   };
+  // With several heads, the shape keeps a thread within one.
+  const int64_t head = has_weights && job.heads > 1 ? byte_of(0) / job.head_bytes() : 0;
   int64_t offsets[kVecs] = {};
   for_each_vec([&](int p) { offsets[p] = job.rows.inner.offset(byte_of(p)); });
 
   pdl_wait();
-  if (task - partials.chunks.count >= segmentation.segments) return;
+  if (task - partials.chunks.count >= segmentation.segments || job.only_if.is_false()) return;
   const Chunks::Piece piece = is_chunk
                                   ? partials.chunks.piece(segmentation, task, faults)
                                   : partials.chunks.whole(segmentation, task - partials.chunks.count, faults);
@@ -80,10 +82,13 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
         values[r][p] = Elements::load_from(starts[r] + offsets[p]);
         if (Reducer::kComparesRows) rivals[r][p] = Elements::load_from(address(job.rivals, rows[r], p));
       });
+    Acc weights[kRowsInFlight] = {};
+#pragma unroll
+    for (int r = 0; r < kRowsInFlight; ++r)
+      if (has_weights && r < count) weights[r] = job.weights.template get<T>((entry + r) * job.heads + head);
 #pragma unroll
     for (int r = 0; r < kRowsInFlight; ++r) {
       if (Reducer::kAddsFaultyAsZero ? r >= count : !starts[r]) continue;
-      const Acc weight = has_weights ? job.weights.template get<T>(entry + r) : Acc(1);
 #pragma unroll
       for (int column = 0; column < kVecs * Shape::kVecSize; ++column) {
         const int p = column / Shape::kVecSize, i = column % Shape::kVecSize;
@@ -91,7 +96,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
         if constexpr (Reducer::kComparesRows)
           term = reducer.term(term, rivals[r][p][i], own[p][i]);
         else if (has_weights)
-          term = multiply(weight, term);
+          term = multiply(weights[r], term);
         states[p][i] = reducer.add(states[p][i], term);
       }
     }

@@ -27,7 +27,8 @@ void reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer
   using reduce_vecs::AlignedAccessor, reduce_vecs::Shape, reduce_vecs::ShiftedAccessor;
   // Each kernel's `run` is found in the namespace of its `Shape`.
   const auto with = [&](auto shape) { return run(shape, segmentation, job, reducer, partials, context); };
-  const Access access = job.access();
+  // Only the kernel for strided rows looks up a weight for each thread, so heads count as a row's runs.
+  const Access access = job.access() | Access{uint64_t(job.head_bytes()), job.heads == 1};
   constexpr bool kIsPlainSum = std::is_same_v<Reducer, Sum<T>> && !kIsComplex<T> && !std::is_same_v<T, bool>;
 
   // A thread's registers allow fewer rows in flight if it compares rows, or has wide states.
@@ -49,7 +50,7 @@ void reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer
   }
   if constexpr (Segmentation::kIsVectorized && kIsModelFloat<T> && kIsPlainSum) {
     if (access.width() == kVecBytes) return with(reduce_elements::Shape<kVecBytes / sizeof(T), 1>{});
-    if (partials.columns.size() > 4) return with(reduce_elements::Shape<1, 4>{});
+    if (partials.columns.size() > 4 && job.heads == 1) return with(reduce_elements::Shape<1, 4>{});
   }
   return with(reduce_elements::Shape<1, 1>{});
 }

@@ -195,26 +195,22 @@ struct Block {
   }
 };
 
-template <class Segmentation, class Reducer, class Shape>
-__global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
-    kernel(const __grid_constant__ Segmentation segmentation, const __grid_constant__ Reduction job,
-           Reducer reducer, const __grid_constant__ Tiling tiling,
-           const __grid_constant__ Partials<Reducer> partials, Faults faults) {
-  if constexpr (!Segmentation::kHasMean) reducer.kind = ReduceKind::kSum;  // lets the compiler drop the mean
+template <class Shape, class Segmentation, class Reducer>
+__device__ __forceinline__ void reduce_tile(const Segmentation& segmentation, const Reduction& job,
+                                            Reducer reducer, const Tiling& tiling, Tiling::Tile tile,
+                                            const Partials<Reducer>& partials, const Faults& faults) {
   using Work = Block<Reducer, Shape>;
   using BlockScan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ BlockScan::TempStorage scratch;
   extern __shared__ uint4 shared_memory[];
   Task* tasks = reinterpret_cast<Task*>(shared_memory);
   Term* rows = reinterpret_cast<Term*>(tasks + tiling.tasks);
-  const Work work{
-      job,           reducer, tiling, partials,
-      tiling.tile(), tasks,   rows,   reinterpret_cast<typename Work::Extra*>(rows + tiling.capacity)};
-  const int count = work.tile.tasks;
+  const Work work{job,  reducer, tiling, partials,
+                  tile, tasks,   rows,   reinterpret_cast<typename Work::Extra*>(rows + tiling.capacity)};
+  const int count = tile.tasks;
 
-  pdl_wait();
   Task mine =
-      threadIdx.x < count ? work.find_task(segmentation, work.tile.first_task + threadIdx.x, faults) : Task{};
+      threadIdx.x < count ? work.find_task(segmentation, tile.first_task + threadIdx.x, faults) : Task{};
   if (mine.base) work.prefetch(mine.base);
   BlockScan(scratch).ExclusiveSum(mine.end, mine.begin);
   mine.end += mine.begin;
@@ -238,6 +234,23 @@ __global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
   }
 }
 
+template <class Segmentation, class Reducer, class Shape>
+__global__ void __launch_bounds__(kThreads, Shape::kBlocksPerSm)
+    kernel(const __grid_constant__ Segmentation segmentation, const __grid_constant__ Reduction job,
+           Reducer reducer, const __grid_constant__ Tiling tiling,
+           const __grid_constant__ Partials<Reducer> partials, Faults faults) {
+  if constexpr (!Segmentation::kHasMean) reducer.kind = ReduceKind::kSum;  // lets the compiler drop the mean
+  Tiling::Tile tile = tiling.tile(blockIdx.x);
+  pdl_wait();
+  if (Segmentation::kAreRuns && job.only_if.is_false()) return;
+  MMOPS_KEEP_LOOP
+  for (uint32_t block = blockIdx.x;; tile = tiling.tile(block)) {
+    reduce_tile<Shape>(segmentation, job, reducer, tiling, tile, partials, faults);
+    if (!Segmentation::kAreRuns || (block += gridDim.x) >= tiling.blocks()) return;
+    __syncthreads();
+  }
+}
+
 template <class Accessor, int kRows, int kRegisters, class Segmentation, class Reducer>
 void run(Shape<Accessor, kRows, kRegisters> shape, const Segmentation& segmentation, const Reduction& job,
          Reducer reducer, const Partials<Reducer>& partials, const Context& context) {
@@ -249,8 +262,11 @@ void run(Shape<Accessor, kRows, kRegisters> shape, const Segmentation& segmentat
   const Tiling tiling(segmentation, job, partials.chunks.count, ceil_div(bytes, kVecBytes), term_bytes,
                       Accessor::kIsAligned);
   const size_t shared_bytes = tiling.tasks * sizeof(Task) + tiling.capacity * term_bytes;
+  // Only runs have a condition. Even blocks that return at once take time to start, so there are fewer then.
+  const int64_t most_blocks =
+      job.only_if.count ? kConditionalBlocksPerSm * context.device.sm_count : INT64_MAX;
   launch(kernel<Segmentation, Reducer, decltype(shape)>,
-         {tiling.tiles * tiling.parts.divisor(), kThreads, shared_bytes}, context, segmentation, job, reducer,
+         {min(tiling.blocks(), most_blocks), kThreads, shared_bytes}, context, segmentation, job, reducer,
          tiling, partials, context.faults);
 }
 

@@ -54,9 +54,11 @@ struct Tiling {
     int tasks, part;
   };
 
-  __device__ Tile tile() const {
-    const uint32_t index = parts.div(blockIdx.x), turn = chunk_tile_spacing.div(index);
-    const int part = blockIdx.x - index * parts.divisor();
+  __host__ __device__ int64_t blocks() const { return tiles * parts.divisor(); }
+
+  __device__ Tile tile(uint32_t block) const {
+    const uint32_t index = parts.div(block), turn = chunk_tile_spacing.div(index);
+    const int part = block - index * parts.divisor();
     if (turn < chunk_tiles && turn * chunk_tile_spacing.divisor() == index)
       return {true, int64_t(turn) * chunk_tasks, chunk_tasks, part};
     return {false, (index - min<int64_t>(turn + 1, chunk_tiles)) * tasks, tasks, part};

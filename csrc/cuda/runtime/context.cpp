@@ -43,7 +43,9 @@ Context::Context(const char* op, int device_index)
       mailbox(DeviceMailbox::of(device_index)),
       stream(c10::cuda::getCurrentCUDAStream(device_index)),
       is_captured(is_capturing()),
-      faults(mailbox.faults_for(op, is_captured)) {
+      faults(mailbox.faults_for(op, is_captured)) {}
+
+void Context::raise_earlier_fault() const {
   if (!is_captured) mailbox.poll(/*deferred=*/true);
 }
 

@@ -50,7 +50,7 @@ struct Items {
   int valid;
   int64_t largest_label = -1;
 
-  __device__ Items(const SortPass& pass, int items) {
+  __device__ Items(const SortPass& pass, int items, bool needs_only_keys) {
     const int lane = threadIdx.x % kWarpSize;
     const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x - lane) * items + lane;
     valid = min<int64_t>(max<int64_t>(ceil_div(pass.labels.count - first, kWarpSize), 0), items);
@@ -58,6 +58,13 @@ struct Items {
       for_each([&](int i) { entries[i] = pass.input[first + i * kWarpSize]; });
       return;
     }
+    uint32_t lows[kMaxItems];
+    for_each([&](int i) { lows[i] = first + i * kWarpSize; });
+    if (pass.carried.data && !needs_only_keys)
+      for_each([&](int i) {
+        lows[i] = pass.carried.bytes == 4 ? pass.carried.load<uint32_t>(lows[i])
+                                          : pass.carried.load<uint16_t>(lows[i]);
+      });
     int64_t labels[kMaxItems];
     pass.labels.visit([&](auto type) {
       using Bits = typename decltype(type)::type;
@@ -66,7 +73,7 @@ struct Items {
       for_each([&](int i) { labels[i] = pass.labels.decode(bits[i]); });
     });
     for_each([&](int i) {
-      entries[i] = pass.format.pack(pass.key_of(labels[i]), first + i * kWarpSize);
+      entries[i] = pass.format.pack(pass.key_of(labels[i]), lows[i]);
       largest_label = max(largest_label, labels[i]);
     });
   }
@@ -84,7 +91,8 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ int32_t histogram[kMaxBins];
   histogram[threadIdx.x] = 0;
   pdl_wait();
-  const Items items(pass, counts.items);
+  if (pass.only_if.is_false()) return;
+  const Items items(pass, counts.items, /*needs_only_keys=*/true);
   __syncthreads();
   items.for_each([&](int i) { atomicAdd(&histogram[pass.digit(items.entries[i])], 1); });
   __syncthreads();
@@ -92,9 +100,10 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block to a bin: each count becomes the sum of those in the tiles before it.
-__global__ void __launch_bounds__(kThreads) scan_kernel(Counts counts) {
+__global__ void __launch_bounds__(kThreads) scan_kernel(Counts counts, Condition only_if) {
   __shared__ BlockScan::TempStorage scratch;
   pdl_wait();
+  if (only_if.is_false()) return;
   int32_t carried = 0;
   for (int first = 0; first < counts.tiles; first += kThreads) {
     const int tile = first + threadIdx.x;
@@ -133,10 +142,11 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   for (int b = lane; b < counts.bins; b += kWarpSize) tile.warp_counts[warp][b] = 0;
   pdl_wait();
+  if (pass.only_if.is_false()) return;
 
   // This bin's entries in earlier tiles, and in all of them.
   int32_t earlier = 0, total = 0;
-  const Items items(pass, counts.items);
+  const Items items(pass, counts.items, /*needs_only_keys=*/false);
   if (owns_bin && counts.is_scanned()) {
     earlier = counts.at(blockIdx.x, bin);
     total = counts.total(bin);
@@ -243,7 +253,7 @@ void run(const SortPass& pass, const Context& context) {
   counts.data = static_cast<int32_t*>(scratch.get());
   const LaunchShape tiles{counts.tiles, kThreads};
   if (counts.tiles > 1) launch(count_kernel, tiles, context, pass, counts);
-  if (counts.is_scanned()) launch(scan_kernel, {counts.bins, kThreads}, context, counts);
+  if (counts.is_scanned()) launch(scan_kernel, {counts.bins, kThreads}, context, counts, pass.only_if);
   launch(place_kernel, tiles, context, pass, counts, context.faults);
 }
 

@@ -25,10 +25,18 @@ Tensors run(BackwardFn function, const Backward& backward) {
 
 class BackwardNode final : public autograd::Node {
  public:
-  BackwardNode(const char* name, Saved saved, BackwardFn backward)
-      : name_(name), backward_(backward), sizes_(std::move(saved.sizes)), scalars_(std::move(saved.scalars)) {
+  BackwardNode(const char* name, BackwardFn backward) : name_(name), backward_(backward) {}
+
+  // An output is saved without its history, which holds this node: that would be a cycle.
+  void save(Saved saved, at::TensorList outputs = {}) {
+    sizes_ = std::move(saved.sizes);
+    scalars_ = std::move(saved.scalars);
     tensors_.reserve(saved.tensors.size());
-    for (const Tensor& tensor : saved.tensors) tensors_.emplace_back(tensor, /*is_output=*/false);
+    for (const Tensor& tensor : saved.tensors) {
+      are_outputs_.push_back(
+          std::any_of(outputs.begin(), outputs.end(), [&](In out) { return out.is_same(tensor); }));
+      tensors_.emplace_back(tensor, are_outputs_.back());
+    }
   }
 
   std::string name() const override { return name_; }
@@ -42,7 +50,7 @@ class BackwardNode final : public autograd::Node {
 
   void compiled_args(compiled::CompiledNodeArgs& args) const override {
     args.collect(name());
-    args.collect(tensors_, /*is_output=*/false);
+    for (size_t i = 0; i < tensors_.size(); ++i) args.collect(tensors_[i], are_outputs_[i]);
     args.collect(sizes_);
     args.collect(scalars_);
     for (const bool needed : needs()) args.collect(needed);
@@ -81,7 +89,8 @@ class BackwardNode final : public autograd::Node {
   Saved unpack() {
     const std::lock_guard lock(mutex_);
     Saved saved{{}, sizes_, scalars_};
-    for (const auto& tensor : tensors_) saved.tensors.push_back(tensor.unpack());
+    for (size_t i = 0; i < tensors_.size(); ++i)
+      saved.tensors.push_back(tensors_[i].unpack(are_outputs_[i] ? getptr() : nullptr));
     return saved;
   }
 
@@ -94,17 +103,18 @@ class BackwardNode final : public autograd::Node {
   const char* name_;
   BackwardFn backward_;
   std::vector<autograd::SavedVariable> tensors_;
+  c10::SmallVector<bool, 8> are_outputs_;
   std::vector<SymInt> sizes_;
   std::vector<double> scalars_;
 };
 
 // Nodes are held by shared_ptr in torch 2.11, and by intrusive_ptr in later releases.
-template <class Pointer = decltype(autograd::Edge::function), class... Args>
-Pointer make_node(Args&&... args) {
+template <class Pointer = decltype(autograd::Edge::function), class Node = BackwardNode>
+auto make_node(const char* name, BackwardFn backward) {
   if constexpr (std::is_same_v<Pointer, std::shared_ptr<autograd::Node>>)
-    return Pointer(new BackwardNode(std::forward<Args>(args)...), [](auto* node) { deleteNode(node); });
+    return std::shared_ptr<Node>(new Node(name, backward), [](auto* node) { deleteNode(node); });
   else
-    return c10::make_intrusive<BackwardNode>(std::forward<Args>(args)...);
+    return c10::make_intrusive<Node>(name, backward);
 }
 
 }  // namespace
@@ -128,16 +138,19 @@ History History::in_place(const char* name, at::TensorList inputs) {
 History::~History() = default;
 
 void History::record(at::TensorList outputs, Saved saved, BackwardFn backward) {
-  const auto node = make_node(name_, std::move(saved), backward);
+  const auto node = make_node(name_, backward);
   node->set_next_edges(std::move(edges_->list));
-  if (in_place_)
-    autograd::rebase_history(outputs[0], node);
-  else
-    for (const Tensor& output : outputs) autograd::set_history(output, node);
+  if (in_place_) {
+    node->save(std::move(saved));
+    return void(autograd::rebase_history(outputs[0], node));
+  }
+  for (const Tensor& output : outputs) autograd::set_history(output, node);
+  node->save(std::move(saved), outputs);
 }
 
 Tensor History::record_before(Saved saved, BackwardFn backward, c10::function_ref<Tensor()> compute) {
-  const auto node = make_node(name_, std::move(saved), backward);
+  const auto node = make_node(name_, backward);
+  node->save(std::move(saved));
   node->set_next_edges(std::move(edges_->list));
   const at::AutoDispatchBelowADInplaceOrView guard;
   const Tensor output = compute();

@@ -15,7 +15,7 @@ namespace mmops {
 
 using Tensors = std::vector<Tensor>;
 
-// What a backward needs from its forward. Tensors may be undefined.
+// What a backward needs from its forward. Tensors may be undefined, and may be its outputs.
 struct Saved {
   Tensors tensors;
   std::vector<SymInt> sizes;  // and any other integers, such as dimensions and flags

@@ -2,6 +2,8 @@
 
 namespace mmops {
 
+thread_local int Backend::Nesting::depth = 0;
+
 Backend::Backend(const char* op, c10::Device device) : cpu_{{op}} {
   if (device.is_cpu()) return;
   TORCH_CHECK(device.is_cuda(), "mmops::", op,
@@ -9,6 +11,7 @@ Backend::Backend(const char* op, c10::Device device) : cpu_{{op}} {
 #ifdef MMOPS_WITH_CUDA
   guard_.reset_device(device);
   cuda_.emplace(op, device.index());
+  if (Nesting::depth == 1) cuda_->raise_earlier_fault();
 #else
   TORCH_CHECK(
       false, "mmops::", op, ": torch_mmops was built without CUDA: no toolkit was found, torch was a CPU or ",

@@ -13,7 +13,8 @@
 namespace mmops {
 
 // One call's use of a device. On CUDA, making one makes the device current and raises any fault that an
-// earlier call left there, so an op makes it before it does any work.
+// earlier call left there, so an op makes it before it does any work. The ops that it then calls raise none:
+// the fault might be its own, and its work half done.
 class Backend {
  public:
   Backend(const char* op, c10::Device device);
@@ -66,6 +67,15 @@ class Backend {
     run(job, context);
   }
 
+  // Counts the backends that this thread has open.
+  struct Nesting {
+    Nesting() { ++depth; }
+    ~Nesting() { --depth; }
+
+    static thread_local int depth;
+  };
+
+  Nesting nesting_;
   cpu::Context cpu_;
   c10::OptionalDeviceGuard guard_;
   std::optional<cuda::Context> cuda_;

@@ -33,6 +33,16 @@ std::optional<Dtype> summable_dtype(at::ScalarType type) {
   }
 }
 
+// The `bytes` from a tensor's first element, and as much of the vectors at their ends as its storage holds.
+Bounds bounds_of(const Tensor& tensor, int64_t bytes) {
+  const char* first = data_of(tensor);
+  const int64_t before = tensor.storage_offset() * tensor.element_size(),
+                after = int64_t(tensor.storage().nbytes()) - before - bytes;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(first);
+  return {first - std::min<int64_t>(address % kVecBytes, before),
+          first + bytes + std::min<int64_t>(-(address + bytes) % kVecBytes, after)};
+}
+
 // With unbacked sizes this defers the comparison to run time.
 bool same_shape(SymIntArrayRef a, SymIntArrayRef b) {
   return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const SymInt& x, const SymInt& y) {
@@ -206,7 +216,7 @@ Rows Op::rows(const Tensor& tensor, at::IntArrayRef outer_sizes, at::IntArrayRef
             {},
             axes(outer_sizes, outer_strides, bytes),
             axes(inner_sizes, inner_strides, bytes, Axes::of_bytes(bytes))};
-  if (rows) rows.bounds = {rows.data, rows.data + rows.outer.reach() + rows.inner.reach() + 1};
+  if (rows) rows.bounds = bounds_of(tensor, rows.outer.reach() + rows.inner.reach() + 1);
   return rows;
 }
 

@@ -73,7 +73,8 @@ Two forward(In x, In slot, In source, In offsets, OptionalIn weights, In gate_up
             std::string_view activation, OptionalIn base, bool keep) {
   const Experts experts{x, slot, source, offsets, value_of(weights), gate_up, down, activation};
   const Op op = checked(experts, {"base", value_of(base)});
-  if (const Backend backend = op.open(); fused::serves(op, backend, experts)) {
+  const Backend backend = op.open();
+  if (fused::serves(op, backend, experts)) {
     const Tensor first = empty_first(op, experts, keep);
     return {fused::forward(op, backend, experts, first, value_of(base)), first};
   }
@@ -110,9 +111,9 @@ Four backward(In x, In slot, In source, In offsets, OptionalIn weights, In gate_
               std::string_view activation, In first, In grad, WantedGradients wanted) {
   const Experts experts{x, slot, source, offsets, value_of(weights), gate_up, down, activation};
   const Op op = checked(experts, first, grad, wanted);
+  const Backend backend = op.open();
   // The gradient of `down` alone needs no product with it.
-  if (const Backend backend = op.open();
-      (wanted[0] || wanted[1] || wanted[2]) && fused::serves(op, backend, experts))
+  if ((wanted[0] || wanted[1] || wanted[2]) && fused::serves(op, backend, experts))
     return as_results(fused::backward(op, backend, experts, first, grad, wanted), x);
   return as_results(composed::backward(experts, first, grad, wanted), x);
 }

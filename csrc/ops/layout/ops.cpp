@@ -40,6 +40,12 @@ std::vector<Axis> axes_of(at::IntArrayRef sizes, at::IntArrayRef source, at::Int
   return axes;
 }
 
+// The copy to `out` from `x`, read with `strides`.
+StridedCopy copy_of(In x, at::IntArrayRef strides, In out) {
+  const int64_t bytes = x.element_size();
+  return {axes_of(out.sizes(), strides, out.strides(), bytes), bytes, {data_of(x)}, {data_of(out)}};
+}
+
 enum Direction { kStack, kUnstack };
 
 // The copy from `parts`, which share their strides, to the slices of `whole` from `first` on; or back.
@@ -81,9 +87,7 @@ Tensor permute(In x, at::IntArrayRef dims) {
   const Backend backend = Op("permute", {"x", x}).open();
   if (out.numel() == 0) return out;
   const std::vector<int64_t> strides = c10::fmap(dims, [&](int64_t dim) { return x.stride(dim); });
-  const int64_t bytes = x.element_size();
-  backend.run(
-      StridedCopy{axes_of(out.sizes(), strides, out.strides(), bytes), bytes, {data_of(x)}, {data_of(out)}});
+  backend.run(copy_of(x, strides, out));
   return out;
 }
 
@@ -224,6 +228,12 @@ c10::Dict<std::string, int64_t> plan_copy(at::IntArrayRef sizes, at::IntArrayRef
 }
 
 }  // namespace
+
+Tensor dense_copy(const Op& op, const Backend& backend, In x) {
+  const Tensor out = op.empty(x.sym_sizes(), x.scalar_type());
+  backend.run(copy_of(x, x.strides(), out));
+  return out;
+}
 
 bool has_one_dtype(at::TensorList tensors) {
   return std::all_of(tensors.begin(), tensors.end(),

@@ -10,6 +10,9 @@ bool has_one_dtype(at::TensorList tensors);
 // `tensors`, each in the dtype of their stack.
 std::vector<Tensor> promoted(at::TensorList tensors);
 
+// A contiguous copy of `x`, which is not empty, within an op's kernel.
+Tensor dense_copy(const Op& op, const Backend& backend, In x);
+
 namespace ops {
 
 inline const Call<Tensor(In x, at::IntArrayRef dims)> permute{"permute"};

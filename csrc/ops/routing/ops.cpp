@@ -10,6 +10,7 @@
 #include "common/reduce/choices.h"
 #include "common/reduce/dot_rows.h"
 #include "ops/core/radix_sort.h"
+#include "ops/layout/slabs.h"
 
 namespace mmops {
 
@@ -115,10 +116,16 @@ Tensor dispatch_shape(const Op& op, In x, In slot, In source, OptionalIn weights
 
 Tensor dispatch(const Op& op, In x, In slot, In source, OptionalIn weights, const SymInt& size) {
   const Tensor packed = dispatch_shape(op, x, slot, source, weights, size);
-  op.open().move_rows(
-      DispatchRoute{
-          {}, op.rows(x), op.rows(packed), op.indices(slot), op.indices(source), token_of_key(slot)},
-      {row_bytes(x), op.weights(weights), given(weights) ? dtype_of(x) : Dtype{}});
+  const Backend backend = op.open();
+  for_each_slab(op, backend, x, 1, slot.numel(), [&](In tokens, Slab slab) {
+    backend.move_rows(DispatchRoute{{},
+                                    op.rows(tokens),
+                                    op.rows(slab.of(packed)),
+                                    op.indices(slot),
+                                    op.indices(source),
+                                    token_of_key(slot)},
+                      {row_bytes(tokens), op.weights(weights), given(weights) ? dtype_of(x) : Dtype{}});
+  });
   return packed;
 }
 
@@ -154,14 +161,16 @@ Tensor combine_shape(In rows, In slot, In source, OptionalIn weights, OptionalIn
 Tensor combine(In rows, In slot, In source, OptionalIn weights, OptionalIn base) {
   const Tensor out = combine_shape(rows, slot, source, weights, base);
   const Op op("combine", {"rows", rows});
-  if (combine_copies(slot, weights, base)) {
-    op.open().move_rows(GatherRoute{{}, op.rows(rows), op.rows(out), op.indices(slot), FaultKind::kSlot},
-                        {row_bytes(rows)});
-  } else {
-    op.open().reduce_rows(Choices{{}, slot.size(0), slot.numel(), choices_of(slot), op.indices(slot), false},
-                          {ReduceKind::kSum, dtype_of(rows), row_bytes(rows), op.rows(rows), op.rows(out),
-                           given(base) ? op.rows(*base) : Rows{}, op.weights(weights)});
-  }
+  const Backend backend = op.open();
+  for_each_slab(op, backend, rows, 1, slot.numel(), [&](In packed, Slab slab) {
+    const Rows from = op.rows(packed), to = op.rows(slab.of(out));
+    if (combine_copies(slot, weights, base))
+      return backend.move_rows(GatherRoute{{}, from, to, op.indices(slot), FaultKind::kSlot},
+                               {row_bytes(packed)});
+    backend.reduce_rows(Choices{{}, slot.size(0), slot.numel(), choices_of(slot), op.indices(slot), false},
+                        {ReduceKind::kSum, dtype_of(rows), row_bytes(packed), from, to,
+                         given(base) ? op.rows(slab.of(*base)) : Rows{}, op.weights(weights)});
+  });
   return out;
 }
 

@@ -4,26 +4,9 @@
 #include <ATen/ops/where.h>
 
 #include "ops/core/autograd.h"
-#include "ops/routing/ops.h"
 #include "ops/segments/ops.h"
 
 namespace mmops {
-
-Grouping group_by(In keys, const SymInt& groups) {
-  TORCH_CHECK(groups.maybe_as_int().value_or(0) < kMaxKeys,
-              "mmops: cannot take the gradient of a gather from ", groups,
-              " rows: expected fewer than 2^31 - 1");
-  const auto [slot, source, offsets] = ops::route_plan(keys.flatten(), groups.max(1), {});
-  return {offsets.narrow_symint(0, 0, groups + 1), source};
-}
-
-Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights) {
-  if (!to.defined())
-    return weights.defined() ? ops::scaled_gather(x, from, weights) : ops::gather_rows(x, from);
-  const auto [offsets, source] = group_by(from.defined() ? at::where(from.ge(0), to, -1) : to, size);
-  return ops::segment_reduce(x, offsets, from.defined() ? ops::gather_rows(from, source) : source,
-                             weights.defined() ? ops::gather_rows(weights, source) : weights, "sum");
-}
 
 Tensor mean_weights(In weights, In offsets) {
   const Tensor wide = weights.to(at::toOpMathType(weights.scalar_type()));
@@ -133,10 +116,11 @@ struct Terms {
 
 // With a plan's `slot`, each row of x has one entry at most, and nothing need be sorted.
 Tensor summand_gradient(In grad, In ids, In index, In weights, In slot, const SymInt& rows) {
+  if (slot.defined() && !weights.defined()) return scatter_distinct(grad, ids, index, rows);
   if (slot.defined()) {
     const Tensor entries = slot.flatten();
     return summand_gradient(grad, at::where(entries.ge(0), ops::gather_rows(ids, entries), -1), {},
-                            weights.defined() ? ops::gather_rows(weights, entries) : weights, {}, rows);
+                            ops::gather_rows(weights, entries), {}, rows);
   }
   const Terms terms(ids, index, conj_of(weights), grad, rows);
   std::vector<SymInt> shape = grad.sym_sizes().vec();

@@ -11,6 +11,7 @@
 #include "common/reduce/log_sum_exp.h"
 #include "common/reduce/segments.h"
 #include "ops/core/autograd.h"
+#include "ops/layout/slabs.h"
 
 namespace mmops {
 
@@ -78,7 +79,10 @@ Tensor gather_rows(In x, In index, int64_t batch_dims, OptionalIn source, Option
   const Op op("gather_rows", {"x", x});
   const Backend backend = op.open();
   const Tensor rows = batch_dims == 0 ? index : flattened(op, backend, index, batch_dims, x.size(batch_dims));
-  backend.move_rows(gather_route(op, x, rows, out, batch_dims), {row_bytes(x, batch_dims + 1)});
+  for_each_slab(op, backend, x, batch_dims + 1, index.numel(), [&](In from, Slab slab) {
+    backend.move_rows(gather_route(op, from, rows, slab.of(out), batch_dims),
+                      {row_bytes(from, batch_dims + 1)});
+  });
   return out;
 }
 
@@ -163,31 +167,26 @@ Tensor segment_reduce_shape(In x, In offsets, OptionalIn index, OptionalIn weigh
   return Op("segment_reduce", {"x", x}).empty_rows(segments, x);
 }
 
-// Weights of more than one dimension take a launch for each head.
-void sum_by_head(const Op& op, const Backend& backend, const Offsets& segments, In x, In weights, In out) {
-  if (weights.dim() == 1)
-    return backend.reduce_rows(
-        segments,
-        {ReduceKind::kSum, dtype_of(x), row_bytes(x), op.rows(x), op.rows(out), {}, op.weights(weights)});
-  for (int64_t head = 0; head < weights.size(1); ++head)
-    sum_by_head(op, backend, segments, x.select(1, head), weights.select(1, head), out.select(1, head));
-}
-
 Tensor segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce,
                       OptionalIn slot) {
   const Tensor out = segment_reduce_shape(x, offsets, index, weights, reduce, slot);
   const Op op("segment_reduce", {"x", x});
+  const Backend backend = op.open();
   const Offsets segments = segmentation(op, x, offsets, index);
-  if (given(weights)) {
-    const Tensor factors = reduce == "mean" ? mean_weights(*weights, offsets) : *weights;
-    sum_by_head(op, op.open(), segments, x, factors, out);
-    return out;
-  }
-  const Reduction job{parse_reduce(op, reduce), dtype_of(x), row_bytes(x), op.rows(x), op.rows(out)};
-  if (job.kind == ReduceKind::kMax || job.kind == ReduceKind::kMin)
-    op.open().reduce_rows<Extreme>(segments, job);
-  else
-    op.open().reduce_rows(segments, job);
+  const OptionalTensor factors =
+      given(weights) && reduce == "mean" ? mean_weights(*weights, offsets) : weights;
+  const ReduceKind kind = given(weights) ? ReduceKind::kSum : parse_reduce(op, reduce);
+  const int64_t heads =
+      given(weights) && out.numel() > 0 ? c10::multiply_integers(weights->sizes().slice(1)) : 1;
+  for_each_slab(op, backend, x, 1, heads == 1 ? segments.entries : 0, [&](In rows, Slab slab) {
+    Reduction job{kind, dtype_of(x),        row_bytes(rows), op.rows(rows), op.rows(slab.of(out)),
+                  {},   op.weights(factors)};
+    job.heads = heads;
+    if (kind == ReduceKind::kMax || kind == ReduceKind::kMin)
+      backend.reduce_rows<Extreme>(segments, job);
+    else
+      backend.reduce_rows(segments, job);
+  });
   return out;
 }
 
@@ -248,7 +247,8 @@ Tensor segment_ids(In offsets, SymInt size) {
   const Backend backend = op.open();
   const Offsets segments = segmentation(op, ids, offsets, std::nullopt);
   if (kChecks) backend.for_each(CheckOffsets{segments}, segments.segments);
-  backend.for_each(SegmentIds{segments, ids.data_ptr<int32_t>()}, ids.numel());
+  const SegmentIds step{segments, ids.data_ptr<int32_t>()};
+  backend.for_each(step, step.steps());
   return ids;
 }
 

@@ -55,5 +55,7 @@ Grouping group_by(In keys, const SymInt& groups);
 // The gradient of any gather: `size` rows with out[to[e]] += weights[e] * x[from[e]], reproducibly. A
 // negative index drops its entry, and an undefined one stands for e itself. It is made of differentiable ops.
 Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights = {});
+// The same, if the caller knows that no row is named twice in `to`.
+Tensor scatter_distinct(In x, In from, In to, const SymInt& size);
 
 }  // namespace mmops

@@ -1,0 +1,190 @@
+// The segment softmax: a thread to a vector of columns of each task. See Note [Long segments].
+//
+// The first pass finishes the short segments, whose second reading comes from the caches, and folds the
+// pieces of the long ones. Once those are merged, a second pass writes the rows that are left.
+#include "common/reduce/log_sum_exp.h"
+#include "common/reduce/segment_softmax.h"
+#include "cuda/layers/arithmetic.cuh"
+#include "cuda/reduce/merge_partials.cuh"
+
+namespace mmops::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kLoadsInFlight = 8;
+
+// One thread's kSize columns, with their states.
+template <class T, int kSize, bool kIsBackward>
+class Columns {
+ public:
+  using Real = Accumulator<T>;
+
+  ExpSum<Real> states[kSize];
+
+  __device__ Columns(const SegmentSoftmax& job, int64_t first)
+      : out_(job.out, first), x_(job.x, first), grad_(job.grad, first) {}
+
+  __device__ void fold(Span span) {
+    for (auto& state : states) state = kIsBackward ? ExpSum<Real>{} : ExpSum<Real>::none();
+    for_each_batch</*kStreams=*/false>(span, [&](int64_t, const Batch& batch) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) {
+        auto& state = states[i];
+        if constexpr (kIsBackward) {
+          batch.for_each([&](int r) { state.sum += batch.x[r][i] * batch.grad[r][i]; });
+        } else {
+          const Real before = state.top;
+          batch.for_each([&](int r) { state.top = fmax(state.top, batch.x[r][i]); });
+          const Real shift = shift_for(state.top);
+          state.sum *= Math<T>::exp(before - shift);
+          batch.for_each([&](int r) { state.sum += Math<T>::exp(batch.x[r][i] - shift); });
+        }
+      }
+    });
+  }
+
+  __device__ void write(Span span) const {
+    Real scales[kSize];
+    for (int i = 0; i < kSize; ++i) scales[i] = Math<T>::reciprocal(states[i].sum);
+    for_each_batch</*kStreams=*/true>(span, [&](int64_t first, const Batch& batch) {
+      batch.for_each([&](int r) {
+        const auto result = [&](int i) {
+          if constexpr (kIsBackward) return batch.x[r][i] * (batch.grad[r][i] - states[i].sum);
+          return Math<T>::exp(batch.x[r][i] - states[i].top) * scales[i];
+        };
+        store</*kStreams=*/true>(out_[first + r], Elements::of(result).bits);
+      });
+    });
+  }
+
+  __device__ void clear(Span span) const {
+    MMOPS_KEEP_LOOP
+    for (int64_t row = span.begin; row < span.end; ++row) store(out_[row], Elements{}.bits);
+  }
+
+ private:
+  using Elements = Vec<T, kSize>;
+  static constexpr int kRows = kLoadsInFlight / (1 + kIsBackward);
+
+  struct Column {
+    char* data;
+    int64_t pitch;
+
+    __device__ Column(const Rows& rows, int64_t column)
+        : data(rows.data + rows.inner.offset(column * sizeof(T))), pitch(rows.outer.stride[0]) {}
+    __device__ char* operator[](int64_t row) const { return data + row * pitch; }
+  };
+
+  struct Batch {
+    int count;
+    Elements x[kRows], grad[kRows];
+
+    template <class F>
+    __device__ void for_each(F f) const {
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        if (r < count) f(r);
+    }
+  };
+
+  template <bool kStreams, class F>
+  __device__ void for_each_batch(Span span, F f) const {
+    MMOPS_KEEP_LOOP
+    for (int64_t first = span.begin; first < span.end; first += kRows) {
+      Batch batch{int(span.end - first)};
+      batch.for_each([&](int r) {
+        batch.x[r] = {load<typename Elements::Bits, kStreams>(x_[first + r])};
+        if (kIsBackward) batch.grad[r] = {load<typename Elements::Bits, kStreams>(grad_[first + r])};
+      });
+      f(first, batch);
+    }
+  }
+
+  Column out_, x_, grad_;
+};
+
+template <class Real>
+struct Params {
+  SegmentSoftmax job;
+  Partials<LogSumExp<Real>> partials;
+  WideDivmod row_threads;
+  int* is_faulty;  // Rows between faulty offsets may be in no segment, so the second pass then clears them
+                   // all.
+  Faults faults;
+};
+
+// The chunks come first among the tasks, and the second pass has no others.
+template <class T, int kSize, bool kIsBackward>
+__global__ void __launch_bounds__(kThreads, kNoSpills)
+    softmax_kernel(const __grid_constant__ Params<Accumulator<T>> params, bool is_first_pass) {
+  const auto& [job, partials, row_threads, is_faulty, faults] = params;
+  const Offsets& segments = job.segments;
+  const Chunks& chunks = partials.chunks;
+  const int64_t item = int64_t(blockIdx.x) * kThreads + threadIdx.x, task = row_threads.div(item);
+  const int64_t column = (item - task * row_threads.divisor()) * kSize;
+  Columns<T, kSize, kIsBackward> columns(job, column);
+  const bool is_chunk = task < chunks.count;
+  Span span;
+
+  pdl_wait();
+  if (!is_first_pass) {
+    if (!is_chunk) return;
+    const Span own{task * chunks.length, min((task + 1) * chunks.length, segments.entries)};
+    if (*is_faulty) return columns.clear(own);
+    columns.clear({own.begin, min(own.end, segments.offsets[0])});
+    columns.clear({max(own.begin, segments.offsets[segments.segments]), own.end});
+    const Segment segment = partials.segment(task);
+    if (segment.target < 0) return;
+    span = chunks.part_of(segment.span, task);
+    for (int i = 0; i < kSize; ++i)
+      columns.states[i] = partials.at(chunks.of_segment(segment.span).end - 1, column + i);
+  } else if (is_chunk) {
+    const Chunks::Piece piece = chunks.piece(segments, task, faults);
+    if (column == 0) partials.record(task, piece);
+    span = piece.span;
+  } else if (const int64_t m = task - chunks.count; m < segments.segments) {
+    const int64_t begin = segments.offsets[m], end = segments.offsets[m + 1];
+    span = checked_span(begin, end, segments.entries, faults);
+    if (span.begin != begin || span.end != end) *is_faulty = true;
+    if (span.size() > chunks.length) return;
+  }
+  if (span.size() == 0) return;
+
+  if (is_first_pass) columns.fold(span);
+  if (is_first_pass && is_chunk)
+    for (int i = 0; i < kSize; ++i) partials.at(task, column + i) = columns.states[i];
+  else
+    columns.write(span);
+}
+
+template <class T, int kSize>
+void run_passes(const SegmentSoftmax& job, const Context& context) {
+  using Real = Accumulator<T>;
+  const int64_t columns = job.row_bytes / sizeof(T), row_threads = columns / kSize;
+  const Chunks chunks{kChunk, ceil_div(job.segments.entries, kChunk)};
+  const int64_t items = (chunks.count + job.segments.segments) * row_threads;
+  Params<Real> params{job, {chunks, {0, columns}}, {row_threads, items + kThreads}, nullptr, context.faults};
+  const auto strips = context.scratch(params.partials.bytes()), flag = context.scratch(sizeof(int));
+  params.partials.strips = static_cast<Strip<LogSumExp<Real>>*>(strips.get());
+  params.is_faulty = static_cast<int*>(flag.get());
+  context.check_launch(cudaMemsetAsync(flag.get(), 0, sizeof(int), context.stream));
+
+  const auto kernel = job.grad ? softmax_kernel<T, kSize, true> : softmax_kernel<T, kSize, false>;
+  launch(kernel, {ceil_div(items, kThreads), kThreads}, context, params, true);
+  merge_partials::run</*kFinishes=*/false>({}, LogSumExp<Real>({}), params.partials, context);
+  launch(kernel, {ceil_div(chunks.count * row_threads, kThreads), kThreads}, context, params, false);
+}
+
+}  // namespace
+
+void run(const SegmentSoftmax& job, const Context& context) {
+  visit_float(job.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    if constexpr (kIsModelFloat<T>)
+      if ((job.out.access() | job.x.access() | job.grad.access()).width() == kVecBytes)
+        return run_passes<T, kVecBytes / sizeof(T)>(job, context);
+    run_passes<T, 1>(job, context);
+  });
+}
+
+}  // namespace mmops::cuda
