@@ -298,7 +298,7 @@ mmops::index_put: expected indices[2] to broadcast with shape [2], but it has sh
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("cells", "entries", "hot"),
-    [(5, 70_000, 0), (16_384, 9000, 0), (50_001, 200_000, 0.6), (2**22 + 5, 1_100_000, 0.1)],
+    [(600, 70_000, 0), (16_384, 9000, 0), (50_001, 200_000, 0.6), (2**22 + 5, 1_100_000, 0.1)],
 )
 def test_many_scalars_add_up_in_buckets(cuda, dtype, cells, entries, hot):
     """Each cell has a magnitude of its own, and must be exact relative to that."""

@@ -5,6 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import torch_mmops as mm
@@ -62,14 +63,16 @@ def test_long_segments_of_strided_rows(device, dtype, layout):
 
 @pytest.mark.parametrize("view", [lambda x: x.view(-1, 75, 2)[..., 1], lambda x: x.view(150, -1).T])
 def test_large_strided_rows(cuda, view):
-    """Past 32 MiB a block moves more of them, and a transposed matrix is taken a few columns at a time."""
+    """Past 32 MiB a block moves more of them, and a transposed matrix is taken a slab at a time."""
     x = view(torch.randint(9, (120_000 * 150,), device=cuda, dtype=torch.float32))
     index, offsets = torch.randperm(len(x), device=cuda), ints([0, 3, 50_000, len(x)], cuda)
     rows = x[index]
     assert torch.equal(mm.gather_rows(x, index), rows)
+    assert torch.equal(mm.gather_rows(x, index[:20_000]), rows[:20_000])  # too few to transpose them all
     # On the GPU PyTorch's own sum reads scratch that it never wrote, which the sanitizer reports.
     sums = torch.stack([part.sum(0) for part in rows.cpu().tensor_split([3, 50_000])])
     assert torch.equal(mm.segment_reduce(x, offsets, index).cpu(), sums)
+    assert torch.equal(mm.segment_reduce(x, offsets[:2], index[:20_000]).cpu(), sums[:1])
     expected = x.index_copy(0, index, rows + 1)
     assert torch.equal(mm.index_put_(x, [index], rows + 1), expected)
 
@@ -326,6 +329,15 @@ def test_softmax_keeps_only_its_result_and_frees_it(device):
     assert [storage.expired() for storage in storages] == [True, False]
     del out
     assert storages[1].expired()
+
+
+def test_softmax_takes_a_tangent_of_another_dtype(device):
+    x, tangent = torch.randn(5, 2, device=device), torch.randn(5, 2, device=device).double()
+    with forward_ad.dual_level():
+        found = forward_ad.unpack_dual(
+            mm.segment_softmax(forward_ad.make_dual(x, tangent), ints([0, 5], device))
+        )
+    torch.testing.assert_close(tuple(found), torch.func.jvp(lambda x: x.softmax(0), (x,), (tangent.float(),)))
 
 
 def test_softmax_between_faulty_offsets_is_zero(cuda):

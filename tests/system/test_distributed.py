@@ -237,7 +237,7 @@ def test_indices_may_be_distributed_too(on_each_rank, name):
 
 
 @pytest.mark.parametrize("name", ["segment_softmax", "segment_reduce-mean-weighted-heads"])
-def test_composites_of_linear_ops_take_sharded_rows(on_each_rank, name):
+def test_nonlinear_segment_ops_take_sharded_rows(on_each_rank, name):
     on_each_rank(run_sharded, list(map(str, ENTRIES)).index(name))
 
 

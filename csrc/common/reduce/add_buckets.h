@@ -7,8 +7,7 @@
 // segment, whose row is all its cells: see Note [Long segments].
 #pragma once
 
-#include "common/base/context.h"
-#include "common/base/operands.h"
+#include "common/sort/sort_pass.h"
 
 namespace mmops {
 
@@ -17,11 +16,12 @@ struct AddBuckets {
   static constexpr int kSharedBytes = 12 << kCellBits;
   static constexpr uint32_t kNoCell = UINT32_MAX;
 
-  // A block's cost grows with its cells, so there must be an entry for every four.
+  // A block's cost grows with its cells, so there must be an entry for every four. Fewer cells than a sort
+  // has bins are sorted in one pass anyway, and would make the atomics take turns.
   static constexpr bool serves(const cuda::DeviceInfo& device, Dtype dtype, int64_t entries, int64_t cells) {
     const bool is_float = dtype == Dtype::kFloat || dtype == Dtype::kHalf || dtype == Dtype::kBFloat16;
     const bool is_dense = max<int64_t>(cells, 4 << kCellBits) / 4 <= entries;
-    return is_float && is_dense && 0 < cells && max(cells, entries) <= INT32_MAX &&
+    return is_float && is_dense && kMaxBins <= cells && max(cells, entries) <= INT32_MAX &&
            device.shared_bytes_per_sm > kSharedBytes;
   }
 

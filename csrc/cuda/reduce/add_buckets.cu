@@ -23,7 +23,7 @@ class Sums {
  public:
   __device__ void clear(int cell) { tops_[cell] = lows_[cell] = highs_[cell] = 0; }
 
-  // For every term, before any is added.
+  // For every term, before any is added. The lowest bit marks a cell that has a term.
   __device__ void admit(int cell, float term) { atomicMax(&tops_[cell], __float_as_uint(fabsf(term)) | 1); }
 
   __device__ void add(int cell, float term) {

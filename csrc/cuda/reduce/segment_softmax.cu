@@ -163,7 +163,8 @@ void run_passes(const SegmentSoftmax& job, const Context& context) {
   const int64_t columns = job.row_bytes / sizeof(T), row_threads = columns / kSize;
   const Chunks chunks{kChunk, ceil_div(job.segments.entries, kChunk)};
   const int64_t items = (chunks.count + job.segments.segments) * row_threads;
-  Params<Real> params{job, {chunks, {0, columns}}, {row_threads, items + kThreads}, nullptr, context.faults};
+  const Span kept{0, chunks.count > 1 ? columns : 0};  // in one chunk no segment is long
+  Params<Real> params{job, {chunks, kept}, {row_threads, items + kThreads}, nullptr, context.faults};
   const auto strips = context.scratch(params.partials.bytes()), flag = context.scratch(sizeof(int));
   params.partials.strips = static_cast<Strip<LogSumExp<Real>>*>(strips.get());
   params.is_faulty = static_cast<int*>(flag.get());

@@ -58,7 +58,7 @@ Tensor forward_autograd(In x, In offsets) {
   if (has_tangent(x)) {  // The result would be saved before it has its tangent.
     if (History history{"MmopsDualSegmentSoftmaxBackward", x})
       history.record(out, {{x, offsets}}, from_input);
-    set_tangent(out, backward_op(tangent(x), out, offsets));
+    set_tangent(out, backward_op(tangent(x).to(out.scalar_type()), out, offsets));
   } else if (History history{"MmopsSegmentSoftmaxBackward", x}) {
     history.record(out, {{out, offsets}}, from_result);
   }
