@@ -99,7 +99,7 @@ __device__ void for_each_term(const AddBuckets& job, Span span, F f) {
 
 // A block to each chunk, and then to each bucket.
 template <class T>
-__global__ void __launch_bounds__(kThreads, resident_blocks(kThreads, 64, kArchitecture))
+__global__ void __launch_bounds__(kThreads, kArchitecture == 90 ? 2 : kNoSpills)
     add_kernel(const __grid_constant__ Params params) {
   extern __shared__ uint4 shared_memory[];
   Sums& sums = *reinterpret_cast<Sums*>(shared_memory);

@@ -60,11 +60,12 @@ struct Items {
     }
     uint32_t lows[kMaxItems];
     for_each([&](int i) { lows[i] = first + i * kWarpSize; });
-    if (pass.carried.data && !needs_only_keys)
-      for_each([&](int i) {
-        lows[i] = pass.carried.bytes == 4 ? pass.carried.load<uint32_t>(lows[i])
-                                          : pass.carried.load<uint16_t>(lows[i]);
-      });
+    if (const Labels& values = pass.carried; values.data && !needs_only_keys) {
+      if (values.bytes == 4)
+        for_each([&](int i) { lows[i] = values.load<uint32_t>(first + i * kWarpSize); });
+      else
+        for_each([&](int i) { lows[i] = values.load<uint16_t>(first + i * kWarpSize); });
+    }
     int64_t labels[kMaxItems];
     pass.labels.visit([&](auto type) {
       using Bits = typename decltype(type)::type;
