@@ -35,8 +35,9 @@ void copy_runs(Row from, Row to, int64_t begin, int64_t end, Run run) {
   }
 }
 
-// Outside these lengths the library's copy is as good.
-constexpr int64_t kFewestLines = 4, kMaxLines = 1024;
+// Outside these lengths the library's copy is as good. From a page on it is up to a third faster on an AMD
+// EPYC.
+constexpr int64_t kFewestLines = 4, kMaxLines = 63;
 
 using HalfLine = char __attribute__((vector_size(kLineBytes / 2), aligned(1), may_alias));
 

@@ -17,6 +17,13 @@
 #define MMOPS_VECTORIZED
 #endif
 
+// And for AVX-512, for a loop that its arithmetic bounds.
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#define MMOPS_WIDELY_VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#else
+#define MMOPS_WIDELY_VECTORIZED MMOPS_VECTORIZED
+#endif
+
 namespace mmops::cpu {
 
 // The least work that is worth waking a thread for.

@@ -13,7 +13,8 @@ namespace mmops::cpu {
 constexpr int64_t kRun = 512;
 
 template <class T>
-MMOPS_VECTORIZED void widen(const char* from, int64_t stride, int64_t count, Accumulator<T>* __restrict to) {
+MMOPS_WIDELY_VECTORIZED void widen(const char* from, int64_t stride, int64_t count,
+                                   Accumulator<T>* __restrict to) {
   if (stride == sizeof(T))
     for (int64_t i = 0; i < count; ++i) to[i] = reinterpret_cast<const T*>(from)[i];
   else
@@ -21,7 +22,8 @@ MMOPS_VECTORIZED void widen(const char* from, int64_t stride, int64_t count, Acc
 }
 
 template <class T>
-MMOPS_VECTORIZED void narrow(const Accumulator<T>* __restrict from, int64_t count, char* to, int64_t stride) {
+MMOPS_WIDELY_VECTORIZED void narrow(const Accumulator<T>* __restrict from, int64_t count, char* to,
+                                    int64_t stride) {
   if (stride == sizeof(T))
     for (int64_t i = 0; i < count; ++i) reinterpret_cast<T*>(to)[i] = T(from[i]);
   else

@@ -6,7 +6,7 @@ namespace mmops::cpu {
 namespace {
 
 template <class Job, Activation kKind, class Real>
-MMOPS_VECTORIZED void compute(Real (*__restrict buffers)[kRun], int64_t count) {
+MMOPS_WIDELY_VECTORIZED void compute(Real (*__restrict buffers)[kRun], int64_t count) {
   for (int64_t c = 0; c < count; ++c) {
     Real in[Job::kInputs], out[Job::kOutputs];
     for (int i = 0; i < Job::kInputs; ++i) in[i] = buffers[Job::kOutputs + i][c];
@@ -29,6 +29,10 @@ void run_gate(const Job& job) {
           const auto start = [&](int i) { return row.of[i] + column * space.column_strides[i]; };
           for (int i = Job::kOutputs; i < kOperands; ++i)
             widen<T>(start(i), space.column_strides[i], count, buffers[i]);
+          // The memory would idle during the arithmetic, so the next run, which usually follows, is fetched.
+          for (int i = 0; i < kOperands; ++i)
+            for (int64_t byte = 0; byte < kRun * int64_t(sizeof(T)); byte += kLineBytes)
+              __builtin_prefetch(start(i) + count * sizeof(T) + byte);
           visit_activation(job.activation, [&](auto kind) { compute<Job, kind>(buffers, count); });
           for (int i = 0; i < Job::kOutputs; ++i)
             narrow<T>(buffers[i], count, start(i), space.column_strides[i]);
