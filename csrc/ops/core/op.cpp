@@ -6,6 +6,7 @@
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_cpu_dispatch.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/safe_numerics.h>
@@ -241,6 +242,7 @@ Tensor Op::empty(SymIntArrayRef shape, at::ScalarType dtype) const {
 #ifdef MMOPS_WITH_CUDA
   if (device_.is_cuda()) return cuda::empty(C10_AS_INTARRAYREF_SLOW(shape), dtype, device_);
 #endif
+  if (device_.is_cpu()) return at::cpu::empty_symint(shape, dtype);
   return at::empty_symint(shape, at::TensorOptions(device_).dtype(dtype));
 }
 
