@@ -298,7 +298,7 @@ mmops::index_put: expected indices[2] to broadcast with shape [2], but it has sh
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     ("cells", "entries", "hot"),
-    [(600, 70_000, 0), (16_384, 9000, 0), (50_001, 200_000, 0.6), (2**22 + 5, 1_100_000, 0.1)],
+    [(600, 70_000, 0), (16_384, 9000, 0), (50_001, 200_000, 0.6), (2**23 - 5, 2_200_000, 0.1)],
 )
 def test_many_scalars_add_up_in_buckets(cuda, dtype, cells, entries, hot):
     """Each cell has a magnitude of its own, and must be exact relative to that."""
@@ -312,6 +312,13 @@ def test_many_scalars_add_up_in_buckets(cuda, dtype, cells, entries, hot):
     allowed = torch.finfo(dtype).eps * (expected.abs() + torch.finfo(dtype).tiny) + 2e-7 * sizes
     assert ((out.cpu() - expected).abs() <= allowed).all()
     assert_same_bits(mm.index_put_(*on_gpu, accumulate=True), out)
+
+
+def test_buckets_take_sorted_indices_a_mask_and_one_value(cuda):
+    x, mask = torch.zeros(300, 70), torch.rand(300) < 0.5
+    columns = torch.randint(70, (2000, 1)).sort(0).values
+    out = mm.index_put(x.to(cuda), [mask.to(cuda), columns.to(cuda)], torch.tensor(0.5, device=cuda), True)
+    assert torch.equal(out.cpu(), x.index_put([mask, columns], torch.tensor(0.5), True))
 
 
 @pytest.mark.parametrize("entries", [9000, 100_000])

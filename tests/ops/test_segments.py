@@ -292,7 +292,7 @@ def test_softmax_of_large_and_masked_logits(offsets, dtype, device):
 @settings(max_examples=40)
 @given(
     lengths=st.lists(
-        st.sampled_from([0, 0, 1, 5, 9, 127, 128, 129, 257, 513, 1025, 4300]), min_size=1, max_size=8
+        st.sampled_from([0, 0, 1, 5, 9, 63, 64, 65, 129, 257, 513, 1025, 4300]), min_size=1, max_size=8
     ),
     start=st.sampled_from([0, 1, 128, 700]),
     row=st.sampled_from([(), (3,), (8,), (2, 12), (130,)]),
@@ -353,7 +353,7 @@ def test_segment_ids_of_any_lengths(device, lengths, margin):
     assert torch.equal(mm.segment_ids(offsets.to(device), size).cpu().long(), ids_reference(offsets, size))
 
 
-@pytest.mark.parametrize("row", [(4, 16), (4, 3), (2, 3, 8), (5,)], ids=str)
+@pytest.mark.parametrize("row", [(4, 16), (3, 72), (2, 1040), (4, 3), (2, 3, 8), (5,)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_long_segments_with_a_weight_for_each_head(device, row, dtype):
     x, offsets = torch.randint(-2, 3, (1500, *row)).to(dtype), torch.tensor([2, 5, 700, 700, 830, 1499])
@@ -362,7 +362,9 @@ def test_long_segments_with_a_weight_for_each_head(device, row, dtype):
     assert torch.equal(out.cpu(), reduce_reference(x.double(), offsets, None, weights.double()).to(dtype))
 
 
-@pytest.mark.parametrize("shape", [(3000, 100), (3000, 5, 21), (140_000, 90)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3000, 100), (3000, 5, 21), pytest.param((800_000, 90), marks=pytest.mark.large)], ids=str
+)
 def test_transposed_rows_that_go_through_tiles(device, shape):
     """From 1 MiB on, and in several slabs for the largest."""
     dense = torch.randint(9, shape, device=device, dtype=torch.float32)

@@ -28,25 +28,17 @@ struct MatchMasks {
   }
 };
 
-// Writes each entry's cell. A step takes several, so that their loads overlap.
-template <class Cell>
+// Writes each entry's cell.
 struct Locate {
-  static constexpr int kPerStep = 4;
-
   Locator<> locator;
-  Cell* cells;
+  int64_t* cells;
 
-  MMOPS_HOST_DEVICE int64_t steps() const { return ceil_div(locator.entries, kPerStep); }
-
-  MMOPS_HOST_DEVICE void operator()(int64_t first, const Faults& faults) const {
-    int64_t found[kPerStep];
-    locator.find(first, steps(), found, faults);
-    for (int i = 0; i < kPerStep; ++i)
-      if (const int64_t entry = first + i * steps(); entry < locator.entries) cells[entry] = found[i];
+  MMOPS_HOST_DEVICE void operator()(int64_t entry, const Faults& faults) const {
+    cells[entry] = locator(entry, faults);
   }
 };
 
-// Likewise, but it packs each entry for a sort by cell.
+// Packs each entry for a sort by cell. A step takes several, so that their loads overlap.
 struct PackCells {
   static constexpr int kPerStep = 4;
   // Values this small go through the sort in place of their positions, and need no gather afterwards.

@@ -30,6 +30,7 @@ struct SegmentationTraits {
   static constexpr bool kNegativeIsPadding = false;
   static constexpr bool kHasMean = false;
   static constexpr bool kHasWeights = false;
+  static constexpr bool kHasHeads = false;
   static constexpr bool kMayOverlap = false;   // faulty input can make its segments overlap
   static constexpr bool kAreRuns = false;      // it has `around` in place of `owner`: see `Runs`
   static constexpr bool kIsVectorized = true;  // worth the build time of vectorized CUDA kernels

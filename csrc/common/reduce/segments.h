@@ -7,7 +7,7 @@ namespace mmops {
 
 // Segment m has the entries offsets[m]:offsets[m + 1], and entry e names the row index[e], or e itself.
 struct Offsets : SegmentationTraits {
-  static constexpr bool kHasMean = true, kHasWeights = true, kMayOverlap = true;
+  static constexpr bool kHasMean = true, kHasWeights = true, kHasHeads = true, kMayOverlap = true;
 
   int64_t segments, entries;
   Indices offsets, index;
@@ -74,7 +74,7 @@ struct Bins : SegmentationTraits {
 
 // The segment of each entry, or -1 if it has none. A step takes several, most of which need no search.
 struct SegmentIds {
-  static constexpr int kPerStep = 8;
+  static constexpr int kPerStep = 16;
 
   Offsets segmentation;
   int32_t* ids;  // aligned to a vector
@@ -82,25 +82,37 @@ struct SegmentIds {
   int64_t steps() const { return ceil_div(segmentation.entries, kPerStep); }
 
   MMOPS_HOST_DEVICE void operator()(int64_t step, const Faults&) const {
+    constexpr int kPerVec = kVecBytes / sizeof(int32_t), kMostWalked = 4;
+    struct alignas(kVecBytes) Vec {
+      int32_t ids[kPerVec];
+    };
     const Indices& offsets = segmentation.offsets;
-    const int64_t first = step * kPerStep, segments = segmentation.segments;
-    const Span inside{offsets[0], min(offsets[segments], segmentation.entries)};
-    struct alignas(kVecBytes) Ids {
-      int32_t of[kPerStep];
-    } found;
-    int64_t m = -1, end = INT64_MIN;  // the last segment found
-    for (int i = 0; i < kPerStep; ++i) {
-      const bool is_inside = inside.begin <= first + i && first + i < inside.end;
-      if (is_inside && first + i >= end) {
-        const bool is_in_next = m >= 0 && m + 1 < segments && first + i < offsets[m + 2];
-        m = is_in_next ? m + 1 : segmentation.owner(first + i);
+    const int64_t entries = segmentation.entries, last = segmentation.segments - 1;
+    const Span inside{offsets[0], offsets[last + 1]};
+    int64_t m = -1, end = INT64_MIN;  // the segment of the entry before
+    // A few steps along the offsets, and failing that a search.
+    const auto advance_to = [&](int64_t entry) {
+      MMOPS_KEEP_LOOP
+      for (int i = 0; i < kMostWalked && entry >= end && 0 <= m && m < last; ++i) end = offsets[++m + 1];
+      if (entry >= end && m < last) {
+        m = partition_point(m + 1, last, [&](int64_t s) { return offsets[s + 1] <= entry; });
         end = offsets[m + 1];
       }
-      found.of[i] = is_inside ? m : -1;
+      return m;
+    };
+
+    MMOPS_KEEP_LOOP
+    for (int64_t first = step * kPerStep; first < min((step + 1) * kPerStep, entries); first += kPerVec) {
+      Vec vec;
+      for (int i = 0; i < kPerVec; ++i)
+        vec.ids[i] = inside.begin <= first + i && first + i < inside.end ? advance_to(first + i) : -1;
+      if (first + kPerVec <= entries) {
+        *reinterpret_cast<Vec*>(ids + first) = vec;
+      } else {
+        for (int i = 0; i < kPerVec; ++i)
+          if (first + i < entries) ids[first + i] = vec.ids[i];
+      }
     }
-    if (first + kPerStep <= segmentation.entries) return void(*reinterpret_cast<Ids*>(ids + first) = found);
-    for (int i = 0; i < kPerStep; ++i)
-      if (first + i < segmentation.entries) ids[first + i] = found.of[i];
   }
 };
 

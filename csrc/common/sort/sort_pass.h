@@ -60,8 +60,6 @@ struct SortPass {
   CountCheck check;
 
   Condition only_if;
-  Labels carried;  // optional, and only for CUDA: values of 2 or 4 bytes, to go with the labels in place of
-                   // positions
 
   MMOPS_HOST_DEVICE int bins() const { return 1 << bits; }
   MMOPS_HOST_DEVICE int digit(uint64_t entry) const { return uint32_t(entry >> shift) & (bins() - 1); }

@@ -1,17 +1,18 @@
 // See Note [Buckets].
-#include "common/reduce/add_buckets.h"
 #include "common/reduce/chunks.h"
 #include "common/reduce/segments.h"
-#include "cuda/map/for_each.cuh"
-#include "cuda/primitives/vec.cuh"
+#include "cuda/reduce/deal_buckets.cuh"
 
 namespace mmops::cuda {
 namespace {
 
-constexpr int kThreads = 512, kCells = 1 << AddBuckets::kCellBits, kLoadsInFlight = 8;
+using deal_buckets::Deal, deal_buckets::Entry;
 
-// A piece has fewer than two chunks' entries, and their sum must fit in 63 bits.
-constexpr int kChunkBits = 15, kTermBits = 62 - (kChunkBits + 1);
+constexpr int kThreads = 512, kCells = AddBuckets::kCells, kLoadsInFlight = 8;
+
+// A piece has at most two chunks and a run of entries, and their sum must fit in 63 bits.
+constexpr int kChunkBits = 15, kTermBits = 62 - (kChunkBits + 2);
+static_assert(deal_buckets::kTileEntries <= 1 << kChunkBits);
 
 // The sum of no terms. It changes no number to which it is added.
 constexpr float kNothing = -0.f;
@@ -52,19 +53,9 @@ class Sums {
 };
 static_assert(sizeof(Sums) == AddBuckets::kSharedBytes);
 
-struct BucketOffsets {
-  AddBuckets job;
-  int32_t* offsets;
-
-  __device__ void operator()(int64_t bucket, const Faults&) const {
-    offsets[bucket] = partition_point(0, job.count, [&](int64_t i) {
-      return bucket == job.buckets() || int64_t(job.entries[i] >> (32 + AddBuckets::kCellBits)) < bucket;
-    });
-  }
-};
-
 struct Params {
-  AddBuckets job;
+  Rows x;
+  Deal deal;
   Offsets buckets;
   Chunks chunks;
   float* partials;  // kCells for each chunk
@@ -72,28 +63,26 @@ struct Params {
 
   template <class T>
   __device__ T* cell(int64_t bucket, int place) const {
-    return reinterpret_cast<T*>(job.x[bucket * kCells + place].data);
+    return reinterpret_cast<T*>(x[bucket * kCells + place].data);
   }
 };
 
 // Calls `f(place in the bucket, term)` for this thread's share of `span`. Going backward, it starts with what
 // is still cached.
-template <class T, bool kGoesBackward, class F>
-__device__ void for_each_term(const AddBuckets& job, Span span, F f) {
+template <bool kGoesBackward, class F>
+__device__ void for_each_term(const Entry* entries, Span span, F f) {
   const int count = span.size();
   MMOPS_KEEP_LOOP
   for (int first = threadIdx.x; first < count; first += kLoadsInFlight * kThreads) {
-    uint2 entries[kLoadsInFlight];
+    uint2 loaded[kLoadsInFlight] = {};
 #pragma unroll
-    for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int rank = first + i * kThreads;
-      entries[i] = rank < count ? load<uint2, /*kStreams=*/kGoesBackward>(
-                                      job.entries + span.begin + (kGoesBackward ? count - 1 - rank : rank))
-                                : uint2{0, AddBuckets::kNoCell};
-    }
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      if (const int rank = first + i * kThreads; rank < count)
+        loaded[i] = load<uint2, /*kStreams=*/kGoesBackward>(entries + span.begin +
+                                                            (kGoesBackward ? count - 1 - rank : rank));
 #pragma unroll
-    for (const auto [bits, cell] : entries)
-      if (cell != AddBuckets::kNoCell) f(cell % kCells, Vec<T, 1>{RawVec<sizeof(T)>(bits)}[0]);
+    for (int i = 0; i < kLoadsInFlight; ++i)
+      if (first + i * kThreads < count) f(loaded[i].x % kCells, __uint_as_float(loaded[i].y));
   }
 }
 
@@ -103,7 +92,7 @@ __global__ void __launch_bounds__(kThreads, kArchitecture == 90 ? 2 : kNoSpills)
     add_kernel(const __grid_constant__ Params params) {
   extern __shared__ uint4 shared_memory[];
   Sums& sums = *reinterpret_cast<Sums*>(shared_memory);
-  const auto& [job, buckets, chunks, partials, faults] = params;
+  const auto& [x, deal, buckets, chunks, partials, faults] = params;
   const bool is_chunk = blockIdx.x < chunks.count;
   const auto for_each_cell = [](auto f) {
 #pragma unroll
@@ -114,11 +103,15 @@ __global__ void __launch_bounds__(kThreads, kArchitecture == 90 ? 2 : kNoSpills)
   const Chunks::Piece piece = is_chunk ? chunks.piece(buckets, blockIdx.x, faults)
                                        : chunks.whole(buckets, blockIdx.x - chunks.count, faults);
   if (piece.span.size() == 0) return;
+  // Which entries come first in a run differs from call to call, so a piece must take whole runs.
+  const Span span = is_chunk ? Span{deal.run_from(piece.owner, piece.span.begin),
+                                    deal.run_from(piece.owner, piece.span.end)}
+                             : piece.span;
   for_each_cell([&](int, int cell) { sums.clear(cell); });
   __syncthreads();
-  for_each_term<T, false>(job, piece.span, [&](int cell, float term) { sums.admit(cell, term); });
+  for_each_term<false>(deal.entries, span, [&](int cell, float term) { sums.admit(cell, term); });
   __syncthreads();
-  for_each_term<T, true>(job, piece.span, [&](int cell, float term) { sums.add(cell, term); });
+  for_each_term<true>(deal.entries, span, [&](int cell, float term) { sums.add(cell, term); });
   __syncthreads();
 
   if (is_chunk) {
@@ -159,18 +152,14 @@ __global__ void __launch_bounds__(kMergeThreads) merge_kernel(const __grid_const
 }  // namespace
 
 void run(const AddBuckets& job, const Context& context) {
-  const int64_t count = job.buckets();
-  const auto offsets = context.scratch((count + 1) * sizeof(int32_t));
-  const Offsets buckets{
-      {},
-      count,
-      job.count,
-      {static_cast<char*>(offsets.get()), count + 1, false, {1, {sizeof(int32_t)}, {count + 1}}}};
+  const deal_buckets::Dealt deal(job, context);
+  const int64_t count = deal.buckets;
+  const Indices offsets{
+      reinterpret_cast<char*>(deal.offsets), count + 1, false, {1, {sizeof(int32_t)}, {count + 1}}};
+  const Offsets buckets{{}, count, job.locator.entries, offsets};
   const Chunks chunks = Chunks::of(buckets, 1 << kChunkBits);
   const auto partials = context.scratch(chunks.count * kCells * sizeof(float));
-  const Params params{job, buckets, chunks, static_cast<float*>(partials.get()), context.faults};
-
-  run(ForEach<BucketOffsets>{{job, static_cast<int32_t*>(offsets.get())}, count + 1}, context);
+  const Params params{job.x, deal, buckets, chunks, static_cast<float*>(partials.get()), context.faults};
   visit_float(job.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     if constexpr (kIsModelFloat<T>) {

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
       if (column_of(p) < partials.columns.size()) f(p);
   };
   // With several heads, the shape keeps a thread within one.
-  const int64_t head = has_weights && job.heads > 1 ? byte_of(0) / job.head_bytes() : 0;
+  const int64_t head = Segmentation::kHasHeads && job.heads > 1 ? byte_of(0) / job.head_bytes() : 0;
   int64_t offsets[kVecs] = {};
   for_each_vec([&](int p) { offsets[p] = job.rows.inner.offset(byte_of(p)); });
 

@@ -27,8 +27,12 @@ void reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer
   using reduce_vecs::AlignedAccessor, reduce_vecs::Shape, reduce_vecs::ShiftedAccessor;
   // Each kernel's `run` is found in the namespace of its `Shape`.
   const auto with = [&](auto shape) { return run(shape, segmentation, job, reducer, partials, context); };
-  // Only the kernel for strided rows looks up a weight for each thread, so heads count as a row's runs.
-  const Access access = job.access() | Access{uint64_t(job.head_bytes()), job.heads == 1};
+  // Heads must be whole vectors. Unless they are wide enough to give a block a part of its own, they go like
+  // strided rows.
+  Access access = job.access() | Access{uint64_t(job.head_bytes())};
+  if (job.heads > 1)
+    access.contiguous &= kIsModelFloat<T> && access.width() == kVecBytes &&
+                         reduce_vecs::vecs_within_head(job, partials.columns.begin * sizeof(T)) >= 4;
   constexpr bool kIsPlainSum = std::is_same_v<Reducer, Sum<T>> && !kIsComplex<T> && !std::is_same_v<T, bool>;
 
   // A thread's registers allow fewer rows in flight if it compares rows, or has wide states.

@@ -88,6 +88,13 @@ struct Block {
     if (!Accessor::kIsAligned && bytes > 0) prefetch_to_l2(part + bytes - 1);
   }
 
+  template <class Segmentation>
+  __device__ int64_t weight_of(int64_t entry) const {
+    if constexpr (Segmentation::kHasHeads && Accessor::kIsAligned && kAddsBase)
+      return entry * job.heads + tiling.head_parts.div(tiling.first_part + tile.part);
+    return entry;
+  }
+
   // Fills `rows` and `extras` for tasks [first, last), each of which gets an equal share of the threads.
   template <class Segmentation>
   __device__ void find_rows(const Segmentation& segmentation, int first, int last,
@@ -126,7 +133,7 @@ struct Block {
       if constexpr (Reducer::kComparesRows)
         extras[begin + i] = is_live ? part_of(job.rivals, row) : nullptr;
       else if (job.weights)
-        extras[begin + i] = job.weights.template get<T>(task.first_entry + i);
+        extras[begin + i] = job.weights.template get<T>(weight_of<Segmentation>(task.first_entry + i));
     }
   }
 
@@ -259,8 +266,9 @@ void run(Shape<Accessor, kRows, kRegisters> shape, const Segmentation& segmentat
   // Each thread writes an aligned vector of the output, whose rows may start anywhere in one.
   const int64_t bytes =
       partials.columns.size() * sizeof(typename Work::T) + kVecBytes - job.out.access().width();
-  const Tiling tiling(segmentation, job, partials.chunks.count, ceil_div(bytes, kVecBytes), term_bytes,
-                      Accessor::kIsAligned);
+  const Tiling tiling(segmentation, job, partials.chunks.count,
+                      partials.columns.begin * sizeof(typename Work::T), ceil_div(bytes, kVecBytes),
+                      term_bytes, Accessor::kIsAligned);
   const size_t shared_bytes = tiling.tasks * sizeof(Task) + tiling.capacity * term_bytes;
   // Only runs have a condition. Even blocks that return at once take time to start, so there are fewer then.
   const int64_t most_blocks =

@@ -13,6 +13,14 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kLoadsInFlight = 8;
 
+// Half the reducer's chunk. A thread goes down its rows alone, so long tasks leave too few threads.
+constexpr int kLength = kChunk / 2;
+
+// The hardware's exponential, which halves the instructions. Its error grows with the argument, as does that
+// of the subtraction before it.
+__device__ float exp_of(float x) { return __expf(x); }
+__device__ double exp_of(double x) { return exp(x); }
+
 // One thread's kSize columns, with their states.
 template <class T, int kSize, bool kIsBackward>
 class Columns {
@@ -36,8 +44,8 @@ class Columns {
           const Real before = state.top;
           batch.for_each([&](int r) { state.top = fmax(state.top, batch.x[r][i]); });
           const Real shift = shift_for(state.top);
-          state.sum *= Math<T>::exp(before - shift);
-          batch.for_each([&](int r) { state.sum += Math<T>::exp(batch.x[r][i] - shift); });
+          state.sum *= exp_of(before - shift);
+          batch.for_each([&](int r) { state.sum += exp_of(batch.x[r][i] - shift); });
         }
       }
     });
@@ -50,7 +58,7 @@ class Columns {
       batch.for_each([&](int r) {
         const auto result = [&](int i) {
           if constexpr (kIsBackward) return batch.x[r][i] * (batch.grad[r][i] - states[i].sum);
-          return Math<T>::exp(batch.x[r][i] - states[i].top) * scales[i];
+          return exp_of(batch.x[r][i] - states[i].top) * scales[i];
         };
         store</*kStreams=*/true>(out_[first + r], Elements::of(result).bits);
       });
@@ -115,7 +123,7 @@ struct Params {
 
 // The chunks come first among the tasks, and the second pass has no others.
 template <class T, int kSize, bool kIsBackward>
-__global__ void __launch_bounds__(kThreads, kNoSpills)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     softmax_kernel(const __grid_constant__ Params<Accumulator<T>> params, bool is_first_pass) {
   const auto& [job, partials, row_threads, is_faulty, faults] = params;
   const Offsets& segments = job.segments;
@@ -161,7 +169,7 @@ template <class T, int kSize>
 void run_passes(const SegmentSoftmax& job, const Context& context) {
   using Real = Accumulator<T>;
   const int64_t columns = job.row_bytes / sizeof(T), row_threads = columns / kSize;
-  const Chunks chunks{kChunk, ceil_div(job.segments.entries, kChunk)};
+  const Chunks chunks{kLength, ceil_div(job.segments.entries, kLength)};
   const int64_t items = (chunks.count + job.segments.segments) * row_threads;
   const Span kept{0, chunks.count > 1 ? columns : 0};  // in one chunk no segment is long
   Params<Real> params{job, {chunks, kept}, {row_threads, items + kThreads}, nullptr, context.faults};

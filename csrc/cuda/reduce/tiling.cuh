@@ -1,6 +1,8 @@
 // How reduce_vecs.cuh shares tasks and columns among its blocks.
 #pragma once
 
+#include <numeric>
+
 #include "cuda/reduce/partials.cuh"
 
 namespace mmops::cuda::reduce_vecs {
@@ -8,12 +10,26 @@ namespace mmops::cuda::reduce_vecs {
 constexpr int kMaxTaskEntries = 2 * kChunk;
 constexpr int kMaxTermBytes = 8 << 10;  // of a block's shared memory
 
+constexpr int kMaxRowThreads = 64;
+
+// A block has one weight for each row, so its part of the columns must lie within a head. This is the widest
+// such part, in vectors, for aligned heads in a slab that starts at `first_byte`.
+inline int vecs_within_head(const Reduction& job, int64_t first_byte) {
+  const int64_t whole = std::gcd(job.head_bytes(), first_byte) / kVecBytes;
+  int vecs = kMaxRowThreads;
+  while (whole % vecs != 0) --vecs;
+  return vecs;
+}
+
 // A block takes some tasks, and one part of their columns, which is `row_threads` threads wide.
 struct Tiling {
   FastDivmod row_threads, parts;
   int tasks, chunk_tasks;
   int capacity;  // the terms that shared memory holds
   int part_bytes;
+  // The parts of a row that come before the slab, and those in a head.
+  uint32_t first_part = 0;
+  FastDivmod head_parts = INT32_MAX;
   // With about one row to a task, a thread has too few loads to keep DRAM busy, and prefetching gains 6
   // points of copy speed on an H100. With more rows it loses 3 to 12.
   bool prefetches;
@@ -21,12 +37,18 @@ struct Tiling {
   FastDivmod chunk_tile_spacing;
 
   template <class Segmentation>
-  Tiling(const Segmentation& segmentation, const Reduction& job, int64_t chunks, int64_t row_vecs,
-         int term_bytes, bool is_aligned) {
-    constexpr int kMaxRowThreads = 64, kLineVecs = 8;
+  Tiling(const Segmentation& segmentation, const Reduction& job, int64_t chunks, int64_t first_byte,
+         int64_t row_vecs, int term_bytes, bool is_aligned) {
+    constexpr int kLineVecs = 8;
     parts = max<int64_t>(ceil_div(row_vecs, kMaxRowThreads), 1);
     row_threads = parts.divisor() == 1 ? max<int64_t>(row_vecs, 1)
                                        : ceil_div(row_vecs, parts.divisor() * int64_t(kLineVecs)) * kLineVecs;
+    if (job.heads > 1) {
+      row_threads = vecs_within_head(job, first_byte);
+      parts = ceil_div(row_vecs, row_threads.divisor());
+      first_part = first_byte / kVecBytes / row_threads.divisor();
+      head_parts = job.head_bytes() / kVecBytes / row_threads.divisor();
+    }
     // Finding the rows takes two trips to memory, so a block takes more tasks the shorter they are. A shifted
     // accessor has fewer loads in flight, so its block takes twice as many, unless several could be long and
     // make it finish last. `Runs` is safe from that: a run of n entries is followed by n - 1 empty tasks.

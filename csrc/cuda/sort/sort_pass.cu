@@ -50,21 +50,13 @@ struct Items {
   int valid;
   int64_t largest_label = -1;
 
-  __device__ Items(const SortPass& pass, int items, bool needs_only_keys) {
+  __device__ Items(const SortPass& pass, int items) {
     const int lane = threadIdx.x % kWarpSize;
     const int64_t first = (int64_t(blockIdx.x) * kThreads + threadIdx.x - lane) * items + lane;
     valid = min<int64_t>(max<int64_t>(ceil_div(pass.labels.count - first, kWarpSize), 0), items);
     if (pass.input) {
       for_each([&](int i) { entries[i] = pass.input[first + i * kWarpSize]; });
       return;
-    }
-    uint32_t lows[kMaxItems];
-    for_each([&](int i) { lows[i] = first + i * kWarpSize; });
-    if (const Labels& values = pass.carried; values.data && !needs_only_keys) {
-      if (values.bytes == 4)
-        for_each([&](int i) { lows[i] = values.load<uint32_t>(first + i * kWarpSize); });
-      else
-        for_each([&](int i) { lows[i] = values.load<uint16_t>(first + i * kWarpSize); });
     }
     int64_t labels[kMaxItems];
     pass.labels.visit([&](auto type) {
@@ -74,7 +66,7 @@ struct Items {
       for_each([&](int i) { labels[i] = pass.labels.decode(bits[i]); });
     });
     for_each([&](int i) {
-      entries[i] = pass.format.pack(pass.key_of(labels[i]), lows[i]);
+      entries[i] = pass.format.pack(pass.key_of(labels[i]), first + i * kWarpSize);
       largest_label = max(largest_label, labels[i]);
     });
   }
@@ -93,7 +85,7 @@ __global__ void __launch_bounds__(kThreads)
   histogram[threadIdx.x] = 0;
   pdl_wait();
   if (pass.only_if.is_false()) return;
-  const Items items(pass, counts.items, /*needs_only_keys=*/true);
+  const Items items(pass, counts.items);
   __syncthreads();
   items.for_each([&](int i) { atomicAdd(&histogram[pass.digit(items.entries[i])], 1); });
   __syncthreads();
@@ -147,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
   // This bin's entries in earlier tiles, and in all of them.
   int32_t earlier = 0, total = 0;
-  const Items items(pass, counts.items, /*needs_only_keys=*/false);
+  const Items items(pass, counts.items);
   if (owns_bin && counts.is_scanned()) {
     earlier = counts.at(blockIdx.x, bin);
     total = counts.total(bin);

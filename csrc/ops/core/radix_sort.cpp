@@ -18,21 +18,6 @@ Digits digits_of(const Op& op, int64_t count, int64_t groups, EntryFormat format
   return {passes, int(ceil_div(key_bits, passes))};
 }
 
-// Runs `pass` on each digit in turn, starting from `entries` if they are defined, and otherwise from its
-// labels.
-Tensor sort_digits(const Op& op, const Backend& backend, SortPass pass, Digits digits, Tensor entries) {
-  Tensor spare;
-  pass.bits = digits.bits;
-  for (int i = 0; i < digits.count; ++i, pass.shift += digits.bits) {
-    if (!spare.defined()) spare = op.empty({pass.labels.count}, at::kUInt64);
-    pass.input = entries.defined() ? entries.data_ptr<uint64_t>() : nullptr;
-    pass.entries = spare.data_ptr<uint64_t>();
-    backend.run(pass);
-    std::swap(entries, spare);
-  }
-  return entries;
-}
-
 }  // namespace
 
 void sort_keys(const Op& op, const Backend& backend, const SortKeys& keys, const SortOutputs& outputs) {
@@ -64,19 +49,18 @@ void sort_keys(const Op& op, const Backend& backend, const SortKeys& keys, const
 
 Tensor sorted_entries(const Op& op, const Backend& backend, int64_t count, int64_t groups, EntryFormat format,
                       c10::function_ref<void(uint64_t*)> write_entries, Condition only_if) {
-  const Digits digits = digits_of(op, count, groups, format);
-  const Tensor entries = op.empty({count}, at::kUInt64);
+  const auto [passes, digit_bits] = digits_of(op, count, groups, format);
+  Tensor entries = op.empty({count}, at::kUInt64), spare = op.empty({count}, at::kUInt64);
   write_entries(entries.data_ptr<uint64_t>());
-  SortPass pass{{nullptr, count}, KeyKind::kGroup, groups, format, format.position_bits};
+  SortPass pass{{nullptr, count}, KeyKind::kGroup, groups, format, format.position_bits, digit_bits};
   pass.only_if = only_if;
-  return sort_digits(op, backend, pass, digits, entries);
-}
-
-Tensor bucketed_pairs(const Op& op, const Backend& backend, const Labels& keys, const Labels& values,
-                      int64_t buckets, int unsorted_bits) {
-  SortPass pass{keys, KeyKind::kLocal, UINT32_MAX, {32}, 32 + unsorted_bits};
-  pass.carried = values;
-  return sort_digits(op, backend, pass, digits_of(op, keys.count, buckets - 1, {pass.shift}), {});
+  for (int i = 0; i < passes; ++i, pass.shift += digit_bits) {
+    pass.input = entries.data_ptr<uint64_t>();
+    pass.entries = spare.data_ptr<uint64_t>();
+    backend.run(pass);
+    std::swap(entries, spare);
+  }
+  return entries;
 }
 
 Tensor find_superseded(const Op& op, const Backend& backend, int64_t count, int64_t places,

@@ -28,12 +28,6 @@ void sort_keys(const Op& op, const Backend& backend, const SortKeys& keys, const
 Tensor sorted_entries(const Op& op, const Backend& backend, int64_t count, int64_t groups, EntryFormat format,
                       c10::function_ref<void(uint64_t*)> write_entries, Condition only_if = {});
 
-// On a GPU, pairs of a key and a value, in the high and low halves of 64 bits, sorted by `key >>
-// unsorted_bits`, which is below `buckets`. A negative key becomes all ones, and so is in the last bucket or
-// after it.
-Tensor bucketed_pairs(const Op& op, const Backend& backend, const Labels& keys, const Labels& values,
-                      int64_t buckets, int unsorted_bits);
-
 // For each of `count` writes, whether a later one names the same place. A scatter that skips those is
 // deterministic, and its last write wins. The entries are in `EntryFormat::of(count)`.
 Tensor find_superseded(const Op& op, const Backend& backend, int64_t count, int64_t places,

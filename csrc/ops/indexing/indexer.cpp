@@ -107,14 +107,6 @@ void Indexer::make_locator(const Tensor& x, Locator<kCapacity>& locator) {
                     1);
 }
 
-template <class Cell>
-Tensor Indexer::locate(const Locator<>& locator) {
-  const Tensor cells = op_.empty(shape_.entries, c10::CppTypeToScalarType<Cell>::value);
-  const Locate<Cell> step{locator, cells.data_ptr<Cell>()};
-  backend_.for_each(step, step.steps());
-  return cells;
-}
-
 template <int kCapacity>
 void Indexer::pack_cells(const Locator<kCapacity>& locator, EntryFormat format, uint64_t* entries,
                          const Labels& carried) {
@@ -182,20 +174,14 @@ void Indexer::add(const Tensor& x, const Tensor& values, bool allow_atomics) {
     if (backend_.has_work(job.locator.entries, job.row_bytes)) backend_.run(job);
     return;
   }
+  if (const AddBuckets buckets{job}; backend_.gpu() && buckets.suits(*backend_.gpu()))
+    return backend_.run_on_gpu(buckets);
 
   const int64_t count = job.locator.entries, cells = job.locator.cells;
   const bool carries =
       job.row_bytes == x.element_size() && job.row_bytes <= PackCells::kMaxCarriedBytes && cells < UINT32_MAX;
   const EntryFormat format = carries ? EntryFormat{8 * PackCells::kMaxCarriedBytes} : EntryFormat::of(count);
   const Labels carried{job.values.data, count, uint8_t(job.row_bytes), false, job.values.outer};
-  if (carries && backend_.gpu() && AddBuckets::serves(*backend_.gpu(), job.dtype, count, cells)) {
-    AddBuckets buckets{job.dtype, job.x, nullptr, count};
-    const Tensor keys = locate<int32_t>(job.locator),
-                 pairs = bucketed_pairs(op_, backend_, op_.labels(keys), carried, buckets.buckets(),
-                                        buckets.kCellBits);
-    buckets.entries = pairs.data_ptr<uint64_t>();
-    return backend_.run_on_gpu(buckets);
-  }
   const Tensor sorted = sorted_entries(op_, backend_, count, cells, format, [&](uint64_t* entries) {
     pack_cells(job.locator, format, entries, carries ? carried : Labels{});
   });
@@ -221,7 +207,8 @@ void Indexer::sum_broadcasts(const Tensor& x, const Tensor& values) {
   op_.check_differentiable({"x", x});
   Locator<> locator{};
   make_locator(x, locator);
-  const Tensor cells = row_bytes(x) > 0 ? locate<int64_t>(locator) : op_.empty(shape_.entries, at::kLong);
+  const Tensor cells = op_.empty(shape_.entries, at::kLong);
+  if (row_bytes(x) > 0) backend_.for_each(Locate{locator, cells.data_ptr<int64_t>()}, locator.entries);
   const auto stride_in_values = [&](int64_t dim) {
     Dims one;
     one.add_broadcast(values, dim, shape_.rank(), 1);

@@ -42,8 +42,6 @@ class Indexer {
 
   template <int kCapacity>
   void make_locator(const Tensor& x, Locator<kCapacity>& locator);
-  template <class Cell>
-  Tensor locate(const Locator<>& locator);
   template <int kCapacity>
   void pack_cells(const Locator<kCapacity>& locator, EntryFormat format, uint64_t* entries,
                   const Labels& carried = {});
