@@ -35,7 +35,7 @@ class Work:
     ours: Callable[..., Any]
     eager: dict[str, Callable[..., Any]]  # the fastest sets the bar, and the first is given to Inductor
     traffic: int  # the fewest bytes read plus written
-    others: dict[str, Callable[..., Any]] = field(default_factory=dict)  # reported, with no bar
+    others: dict[str, Callable[..., Any]] = field(default_factory=dict)  # no bar but `Case.within`
     expected: Callable[..., Any] | None = None
     backward: bool = False  # also takes the gradient of every floating-point argument
     tolerance: float = 0.0  # on the norm of the error, relative to that of the result
@@ -49,6 +49,9 @@ class Case:
     speedup: float = 1.0  # least speedup over eager PyTorch on CUDA
     compiles: bool = True  # false if Inductor would take minutes over its peer
     match_inductor: bool = False  # on CUDA, it must also be no slower than Inductor
+    within: dict[str, float] = field(
+        default_factory=dict
+    )  # on CUDA, the most time as a multiple of another's
 
 
 def size_of(*tensors: Tensor) -> int:

@@ -110,4 +110,9 @@ def measure(case: Case, setting: Setting, inductor: bool) -> dict[str, Any]:
         }.items()
         if is_missed
     ]
+    result["missed"] += [
+        f"{most}x the time of {name}"
+        for name, most in case.within.items()
+        if device == "cuda" and result["call_us"] > most * peers[name]
+    ]
     return result

@@ -47,11 +47,12 @@ def family(name: str) -> str:
         megabytes, call, inductor = result["megabytes"], result["call_us"], result["inductor_us"]
         is_small = megabytes < HOST_BOUND_MEGABYTES
         other_bar = f"{case.speedup}x eager" if case.speedup > 1 else "Inductor" * case.match_inductor
+        other_bar += "".join(f", {most}x the time of {peer}" for peer, most in case.within.items())
         rows.append(
             [
                 case.name,
                 "<1" if megabytes < 1 else f"{megabytes:.0f}",
-                f"{call:.{int(is_small)}f}",
+                bold(f"{call:.{int(is_small)}f}", result, "time"),
                 "" if is_small else bold(f"{result['share']:.1f}%", result, "copy"),
                 f"{case.bar}%" if case.bar else other_bar,
                 bold(f"{result['speedup']:.2f}", result, "eager"),

@@ -1,5 +1,6 @@
 """Indexed writes, in place."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -77,7 +78,8 @@ def points(atomics: bool, setting: Setting) -> Work:
         for s in ((setting.scaled(2048), 2048), (setting.scaled(2**23),))
     )
     indices = [torch.randint(size, values.shape, device=x.device) for size in x.shape]
-    return put(x, [*indices], values, size_of(values, x, x, *indices), True, atomics)
+    work = partial(put, x, indices, values, size_of(values, x, x, *indices), True)
+    return work(True) if atomics else replace(work(False), others={"atomics": work(True).ours})
 
 
 SKEWS = {"uniform": 70, "zipf": 60, "hot row": 50}
@@ -103,6 +105,6 @@ CASES = [
         )
         for skew in SKEWS
     ),
-    Case("index_put_ add points", partial(points, False), speedup=6),
+    Case("index_put_ add points", partial(points, False), speedup=6, within={"atomics": 2}),
     Case("index_put_ add points, atomics", partial(points, True), match_inductor=True),
 ]

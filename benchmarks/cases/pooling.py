@@ -8,7 +8,7 @@ from torch import Tensor
 
 import torch_mmops as mm
 from benchmarks.case import Case, Setting, Work, size_of
-from benchmarks.cases.segments import WORKLOADS, draw_keys, index_add, label
+from benchmarks.cases.segments import WORKLOADS, backward_bar, draw_keys, index_add, label
 
 
 def sorted_keys(skew: str, count: int, segments: int, setting: Setting) -> tuple[Tensor, Tensor]:
@@ -113,7 +113,7 @@ CASES = [
         Case(
             f"{op} fwd+bwd with a plan, {label(*w)}",
             partial(planned, op, *w),
-            35 if w[3] * w[4].itemsize == 32 else 65,
+            backward_bar(*w, has_plan=True),
         )
         for op in ("segment_reduce", "gather_rows")
         for w in WORKLOADS

@@ -103,12 +103,20 @@ def label(skew: str, count: int, segments: int, width: int, dtype: torch.dtype) 
     return f"{skew} {count} into {segments} x {width} {name_of(dtype)}"
 
 
+def backward_bar(
+    skew: str, count: int, segments: int, width: int, dtype: torch.dtype, has_plan: bool = False
+) -> int | None:
+    if width * dtype.itemsize > 32:
+        return 65
+    return 35 if has_plan else None
+
+
 CASES = [
     *(Case(f"segment_reduce {label(*w)}", partial(segment_sum, "", *w), bar) for w, bar in WORKLOADS.items()),
     Case("grouped_scatter_add", grouped, 80),
+    *(Case(f"segment_reduce planned {label(*w)}", partial(segment_sum, "planned", *w)) for w in WORKLOADS),
     *(
-        Case(f"segment_reduce {mode} {label(*w)}", partial(segment_sum, mode, *w))
-        for mode in ("planned", "fwd+bwd")
+        Case(f"segment_reduce fwd+bwd {label(*w)}", partial(segment_sum, "fwd+bwd", *w), backward_bar(*w))
         for w in WORKLOADS
     ),
     *(Case(f"gather_rows fwd+bwd {label(*w)}", partial(gather, *w)) for w in WORKLOADS),

@@ -18,6 +18,7 @@ LAYOUTS: dict[str, Layout] = {
     "every other element": lambda setting, rows: setting.randn(rows, 2048)[:, ::2],
     "transposed": lambda setting, rows: setting.randn(1024, rows).T,
 }
+BARS = {"transposed": 35}
 
 
 def gather_rows(x: Tensor) -> Work:
@@ -54,7 +55,7 @@ def strided(op: Callable[[Tensor], Work], layout: Layout, setting: Setting) -> W
 
 
 CASES = [
-    Case(f"{op.__name__} {name}", partial(strided, op, layout), compiles=False)
+    Case(f"{op.__name__} {name}", partial(strided, op, layout), BARS.get(name), compiles=False)
     for name, layout in LAYOUTS.items()
     for op in (gather_rows, segment_reduce, combine)
 ]
