@@ -32,10 +32,11 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not item.config.getoption("--large"):
         pytest.skip("needs much memory: pass --large")
+    # Two exercise the kernels' threading. A tiny model would spend a fifth of its time waking the second.
+    torch.set_num_threads(1 if item.path.parent.name == "models" else 2)
 
 
 def pytest_configure():
-    torch.set_num_threads(2)  # enough to exercise threading, and few enough for parallel workers
     torch.backends.cudnn.allow_tf32 = False  # or a stock model's convolution would be a poor oracle
 
 

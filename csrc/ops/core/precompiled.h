@@ -3,6 +3,7 @@
 #ifndef MMOPS_PRECOMPILED_H
 #define MMOPS_PRECOMPILED_H
 
+#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
