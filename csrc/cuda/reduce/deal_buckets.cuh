@@ -63,14 +63,14 @@ __global__ void __launch_bounds__(kThreads, kNoSpills)
 }
 
 // A lane to a bucket, and a warp to a range of tiles.
-constexpr int kScanWarps = 32;
+constexpr int kScanWarps = 32, kScanThreads = kScanWarps * kWarpSize;
 
-__global__ void __launch_bounds__(kScanWarps* kWarpSize) scan_kernel(Deal deal) {
+__global__ void __launch_bounds__(kScanThreads, kNoSpills) scan_kernel(Deal deal) {
   __shared__ int32_t sums[kScanWarps][kWarpSize];
   const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize,
             bucket = blockIdx.x * kWarpSize + lane;
   const auto for_each_run = [&](auto f) {
-    constexpr int kInFlight = 16;
+    constexpr int kInFlight = 8;
     const int share = ceil_div(deal.tiles, kScanWarps);
     const int end = bucket < deal.buckets ? min((warp + 1) * share, deal.tiles) : 0;
     MMOPS_KEEP_LOOP
@@ -164,7 +164,7 @@ class Dealt : public Deal {
 
     const Deal& deal = *this;
     launch(count_kernel, {tiles, kThreads}, context, job.locator, deal, context.faults);
-    launch(scan_kernel, {ceil_div(buckets, kWarpSize), kScanWarps * kWarpSize}, context, deal);
+    launch(scan_kernel, {ceil_div(buckets, kWarpSize), kScanThreads}, context, deal);
     visit_float(job.dtype, [&](auto type) {
       using T = typename decltype(type)::type;
       if constexpr (kIsModelFloat<T>) {
