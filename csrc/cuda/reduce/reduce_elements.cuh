@@ -82,13 +82,10 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
         values[r][p] = Elements::load_from(starts[r] + offsets[p]);
         if (Reducer::kComparesRows) rivals[r][p] = Elements::load_from(address(job.rivals, rows[r], p));
       });
-    Acc weights[kRowsInFlight] = {};
-#pragma unroll
-    for (int r = 0; r < kRowsInFlight; ++r)
-      if (has_weights && r < count) weights[r] = job.weights.template get<T>((entry + r) * job.heads + head);
 #pragma unroll
     for (int r = 0; r < kRowsInFlight; ++r) {
       if (Reducer::kAddsFaultyAsZero ? r >= count : !starts[r]) continue;
+      const Acc weight = has_weights ? job.weights.template get<T>((entry + r) * job.heads + head) : Acc(1);
 #pragma unroll
       for (int column = 0; column < kVecs * Shape::kVecSize; ++column) {
         const int p = column / Shape::kVecSize, i = column % Shape::kVecSize;
@@ -96,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
         if constexpr (Reducer::kComparesRows)
           term = reducer.term(term, rivals[r][p][i], own[p][i]);
         else if (has_weights)
-          term = multiply(weights[r], term);
+          term = multiply(weight, term);
         states[p][i] = reducer.add(states[p][i], term);
       }
     }
