@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 from transformers.integrations import finegrained_fp8
 
-from torch_mmops.transformers import patch, unpatch
+from torch_mmops.transformers import patch, report, unpatch
 
 import tiny_models
 from helpers import OpNames, runs_our_experts
@@ -92,6 +92,15 @@ def test_lora_on_the_experts(name, order, device):
     assert is_ours(patched, name, device)
     assert torch.equal(generate(patched, batch), generate(stock, batch))
     assert is_ours(patched.merge_and_unload(), name, device)
+
+
+@pytest.mark.filterwarnings("error:torch_mmops leaves")
+@pytest.mark.parametrize("targets", [{}, {"target_modules": "all-linear", "target_parameters": None}])
+def test_an_adapter_is_not_taken_for_an_mlp(targets):
+    """At these widths its two projections could be a gate's."""
+    model = with_lora(tiny_models.model(ERNIE, "cpu"), **targets)
+    patch(model)
+    assert not report(model).left["mlp"]
 
 
 @each_order

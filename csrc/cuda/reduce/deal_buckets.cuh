@@ -1,8 +1,7 @@
 // Dealing entries into buckets: count each tile's, scan the counts, place the entries. See Note [Buckets].
 //
 // A tile's entries for one bucket are a run. The runs are in the order of their tiles, and the entries of a
-// run in any order. With a stable pass of the sort engine in its place, 8 million adds take 276 µs on an
-// H200.
+// run in any order. On an H200, 8 million adds take 199 µs so, and 276 with a stable pass of the sort engine.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
