@@ -16,6 +16,14 @@ TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 OLDEST_TOOLKIT = 12, 1  # the first in which a kernel's parameters may pass 4 KB
 PRECOMPILED = "ops/core/precompiled.h"
+# The files of each are compiled as one source, so their local names must differ. Each source under ops/ spends
+# about three seconds on the same templates of PyTorch's, which a precompiled header does not save.
+JOINED = {
+    "core": "ops/core/*.cpp",
+    "experts": "ops/experts/*.cpp",
+    "ops": "ops/*/ops.cpp",
+    "derivatives": "ops/*/derivatives.cpp",
+}
 SANITIZE = os.environ.get("MMOPS_SANITIZE") == "1"  # for tools/sanitize_cpu.sh
 
 if sys.platform != "linux":
@@ -135,6 +143,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         command = copy.copy(self)
         if extension.name == "torch_mmops._C":
             self.precompile(extension)
+            self.join_sources(extension)
         else:  # ninja forgets the objects that the last build in a folder did not name
             command.build_temp += "/python"
         super(Build, command).build_extension(extension)
@@ -145,11 +154,20 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         self.compiler.src_extensions = [*self.compiler.src_extensions, ".h"]
         options = {"include_dirs": extension.include_dirs, "extra_postargs": extension.extra_compile_args}
         (compiled,) = self.compiler.compile([f"csrc/{PRECOMPILED}"], str(folder), **options)
-        link = folder / f"{PRECOMPILED}.gch"
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.unlink(missing_ok=True)
-        link.symlink_to(compiled)
+        (folder / PRECOMPILED).parent.mkdir(parents=True, exist_ok=True)
+        for suffix, target in (".gch", compiled), ("", Path("csrc", PRECOMPILED).resolve()):
+            link = folder / (PRECOMPILED + suffix)
+            link.unlink(missing_ok=True)
+            link.symlink_to(target)
         extension.include_dirs = [str(folder), *extension.include_dirs]
+
+    def join_sources(self, extension: Extension) -> None:
+        for name, pattern in JOINED.items():
+            parts, joined = files(pattern), Path(self.build_temp, f"{name}.cpp")
+            text = "".join(f'#include "{part.removeprefix("csrc/")}"\n' for part in [PRECOMPILED, *parts])
+            if not joined.exists() or joined.read_text() != text:  # or ninja would compile it again
+                joined.write_text(text)
+            extension.sources = [str(joined), *(path for path in extension.sources if path not in parts)]
 
     def run(self) -> None:
         super().run()
