@@ -174,7 +174,9 @@ def train_wrapped(name, wrapper):
     if wrapper.startswith("fsdp2"):
         batch["labels"] = batch["labels"].roll(dist.get_rank(), 0)
     for order in "stock", *ORDERS:
-        model = wrapped(tiny_models.model(name, "cpu"), WRAPPERS[wrapper], order)
+        model = wrapped(
+            tiny_models.model(name, "cpu", text={"num_hidden_layers": 2}), WRAPPERS[wrapper], order
+        )
         step = lambda model=model: model(**batch, use_cache=False).loss.backward()  # noqa: E731
         losses.append(losses_of(model, batch))
         assert runs_our_experts(step) == (order != "stock")
