@@ -16,8 +16,8 @@ TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 OLDEST_TOOLKIT = 12, 1  # the first in which a kernel's parameters may pass 4 KB
 PRECOMPILED = "ops/core/precompiled.h"
-# The files of each are compiled as one source, so their local names must differ. Each source under ops/ spends
-# about three seconds on the same templates of PyTorch's, which a precompiled header does not save.
+# The files of each are compiled as one source, so their local names must differ. Apart, each spends about
+# three seconds on the same templates of PyTorch's, which a precompiled header does not save.
 JOINED = {
     "core": "ops/core/*.cpp",
     "experts": "ops/experts/*.cpp",
