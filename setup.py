@@ -19,10 +19,15 @@ PRECOMPILED = "ops/core/precompiled.h"
 # The files of each are compiled as one source, so their local names must differ. Apart, each spends about
 # three seconds on the same templates of PyTorch's, which a precompiled header does not save.
 JOINED = {
-    "core": "ops/core/*.cpp",
-    "experts": "ops/experts/*.cpp",
-    "ops": "ops/*/ops.cpp",
-    "derivatives": "ops/*/derivatives.cpp",
+    "core": [
+        "ops/core/*.cpp",
+        "ops/indexing/index*.cpp",
+        "ops/layout/slabs.cpp",
+        "ops/modality/autocast.cpp",
+    ],
+    "products": ["ops/experts/*.cpp", "ops/layers/class_blocks.cpp", "ops/layers/gated_linear.cpp"],
+    "ops": ["ops/*/ops.cpp"],
+    "derivatives": ["ops/*/derivatives.cpp", "ops/segments/scatter_sum.cpp"],
 }
 SANITIZE = os.environ.get("MMOPS_SANITIZE") == "1"  # for tools/sanitize_cpu.sh
 
@@ -162,8 +167,8 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
         extension.include_dirs = [str(folder), *extension.include_dirs]
 
     def join_sources(self, extension: Extension) -> None:
-        for name, pattern in JOINED.items():
-            parts, joined = files(pattern), Path(self.build_temp, f"{name}.cpp")
+        for name, patterns in JOINED.items():
+            parts, joined = files(*patterns), Path(self.build_temp, f"{name}.cpp")
             text = "".join(f'#include "{part.removeprefix("csrc/")}"\n' for part in [PRECOMPILED, *parts])
             if not joined.exists() or joined.read_text() != text:  # or ninja would compile it again
                 joined.write_text(text)
