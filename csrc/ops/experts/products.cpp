@@ -53,7 +53,7 @@ void for_each_group(const Op& op, In ends, F f) {
   for (int64_t g = 0; g < on_host.numel(); begin = end_of[g++]) f(g, begin, end_of[g] - begin);
 }
 
-Op checked(In a, In b, In offsets, int64_t b_dims) {
+Op checked_operands(In a, In b, In offsets, int64_t b_dims) {
   const Op op(kName, {"rows", a});
   op.check_real({"rows", a});
   op.check_dim({"rows", a}, 2, 2);
@@ -65,7 +65,7 @@ Op checked(In a, In b, In offsets, int64_t b_dims) {
 }
 
 Tensor product_shape(In rows, In matrices, In offsets) {
-  const Op op = checked(rows, matrices, offsets, 3);
+  const Op op = checked_operands(rows, matrices, offsets, 3);
   op.check_shape({"other", matrices}, {offsets.sym_size(0) - 1, rows.sym_size(1), matrices.sym_size(2)},
                  "a matrix for each group");
   return op.empty({rows.sym_size(0), matrices.sym_size(2)}, rows.scalar_type());
@@ -97,7 +97,7 @@ Tensor product(In rows, In matrices, In offsets) {
 }
 
 Tensor outer_shape(In a, In b, In offsets) {
-  const Op op = checked(a, b, offsets, 2);
+  const Op op = checked_operands(a, b, offsets, 2);
   op.check_shape({"other", b}, {a.sym_size(0), b.sym_size(1)}, "a row for each row");
   return op.empty({offsets.sym_size(0) - 1, a.sym_size(1), b.sym_size(1)}, a.scalar_type());
 }

@@ -25,7 +25,7 @@ Tensor project(In gated, In weight, In bias) {
   return at::_unsafe_view_symint(bias.defined() ? bias.addmm(rows, weight.t()) : rows.mm(weight.t()), shape);
 }
 
-Tensors backward(const Backward& b) {
+Tensors gradients_of(const Backward& b) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const auto [gate, up, weight] = b.tensors<3>();
   const std::string_view activation = kActivationNames[b.integer(0)];
@@ -72,8 +72,8 @@ Tensor gated_linear(In given_gate, OptionalIn given_up, In given_weight, Optiona
   const Tensors inputs{gate, up, weight, bias};
   History history{"MmopsGatedLinearBackward", inputs};
   if (!history || has_tangent(inputs)) return at::linear(gated(), weight, bias);
-  return history.record_before({{gate, up, weight}, {int64_t(parse_activation(op, activation))}}, backward,
-                               [&] { return project(gated(), weight, bias); });
+  return history.record_before({{gate, up, weight}, {int64_t(parse_activation(op, activation))}},
+                               gradients_of, [&] { return project(gated(), weight, bias); });
 }
 
 }  // namespace

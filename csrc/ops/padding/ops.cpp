@@ -11,7 +11,7 @@ namespace {
 
 using Unpadded = std::tuple<Tensor, Tensor>;
 
-void check_mask(const Op& op, In mask) {
+void check_padding_mask(const Op& op, In mask) {
   op.check_device({"mask", mask});
   TORCH_CHECK(mask.scalar_type() == at::kBool, op, "expected mask to be bool, but it is ",
               mask.scalar_type());
@@ -22,7 +22,7 @@ void check_mask(const Op& op, In mask) {
 Unpadded unpad_shape(In x, In mask, SymInt size) {
   const Op op("unpad", {"x", x});
   op.check_dim({"x", x}, 2);
-  check_mask(op, mask);
+  check_padding_mask(op, mask);
   op.check_shape({"mask", mask}, x.sym_sizes().slice(0, 2), "the first two dimensions of x");
   TORCH_SYM_CHECK(size.sym_ge(0), op, "expected size to be at least 0, but it is ", size);
   return {op.empty_rows(size, x, 2), op.empty(x.sym_size(0) + 1, at::kInt)};
@@ -47,7 +47,7 @@ Unpadded unpad(In x, In mask, SymInt size) {
 Tensor repad_shape(In rows, In mask) {
   const Op op("repad", {"rows", rows});
   op.check_dim({"rows", rows}, 1);
-  check_mask(op, mask);
+  check_padding_mask(op, mask);
   return op.empty_rows(mask.sym_sizes(), rows);
 }
 
