@@ -97,7 +97,7 @@ __device__ __forceinline__ void prefetch_tile(const Rows& rows, const Tiling& ti
 }
 
 template <class Route, class Accessor, class Transform>
-__global__ void __launch_bounds__(kThreads, kNoSpills)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     kernel(const __grid_constant__ Route route, Accessor accessor,
            const __grid_constant__ Transform transform, Tiling tiling, Faults faults) {
   extern __shared__ uint4 shared_memory[];

@@ -45,7 +45,9 @@ void reduce_slab(const Segmentation& segmentation, const Reduction& job, Reducer
       constexpr bool kIsCombine = std::is_same_v<Segmentation, Choices>;
       if constexpr (kIsCombine)
         if (segmentation.per_token <= 2) return with(Shape<AlignedAccessor<true>, 2, 64>{});
-      return with(Shape<AlignedAccessor<!kIsCombine>, kIsHeavy ? 2 : 6, 64>{});
+      // Runs are short and need many blocks, and those of float32 fit in fewer registers without a spill.
+      constexpr int kRegisters = Segmentation::kAreRuns && sizeof(T) == 4 ? 56 : 64;
+      return with(Shape<AlignedAccessor<!kIsCombine>, kIsHeavy ? 2 : 6, kRegisters>{});
     }
   }
   if constexpr (Segmentation::kIsVectorized && (kIsModelFloat<T> || kIsPlainSum)) {

@@ -24,7 +24,7 @@ __device__ void add_atomically(char* address, T value) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kNoSpills)
+__global__ void __launch_bounds__(kThreads, kMinBlocks)
     scatter_add_kernel(const __grid_constant__ ScatterAdd job, FastDivmod columns, int rows_per_step,
                        Faults faults) {
   const int row = columns.div(threadIdx.x), byte = (threadIdx.x - row * columns.divisor()) * sizeof(T);

@@ -116,8 +116,8 @@ struct Params {
   SegmentSoftmax job;
   Partials<LogSumExp<Real>> partials;
   WideDivmod row_threads;
-  int* is_faulty;  // Rows between faulty offsets may be in no segment, so the second pass then clears them
-                   // all.
+  // Rows between faulty offsets may be in no segment, so the second pass then clears them all.
+  int* is_faulty;
   Faults faults;
 };
 

@@ -10,8 +10,7 @@ namespace {
 // Smaller tensors are cached, and not worth a launch.
 constexpr int64_t kMinTransposedBytes = 1 << 20;
 constexpr int64_t kMostRowsPerRead = 4;
-// Slabs that fit in L2 are too short to fill a GPU. On an H200 a sum takes a third longer with slabs of 21
-// MB.
+// Slabs that fit in L2 are too short to fill a GPU: with 21 MB, a sum takes a third longer on an H200.
 constexpr int64_t kSlabBytes = 256 << 20, kMinSlabRowBytes = 128;
 
 }  // namespace
