@@ -26,6 +26,7 @@ from torch_mmops.transformers import (
     sizes,
     source,
     towers,
+    twins,
     vision,
     wrappers,
 )
@@ -82,7 +83,8 @@ def _checked(module: nn.Module, outcome: Patch | Unfit) -> Patch | Unfit:
 def _recognised(module: nn.Module) -> Iterator[Finding]:
     own = patching.own_class(module)
     users = [kind for kind in KINDS if (own, kind) in registry.ENTRIES]
-    if own.__module__.startswith("torch.") and not users:
+    is_wrapper = twins.unwrapped(module) is not module  # what it holds has its own turn
+    if (own.__module__.startswith("torch.") or is_wrapper) and not users:
         return
     recognisers = [entry for entry in _RECOGNISERS if entry[0] not in users]
     for kind, recognise in recognisers + [(kind, partial(registry.recognise, kind)) for kind in users]:

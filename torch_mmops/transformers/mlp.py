@@ -214,6 +214,5 @@ def recognise(module: nn.Module) -> Found:
         widths = _widths(module)
         is_split = {"chunk", "split", "unbind"} & source.reach(own).names or len(widths) == 2
         is_plain_stack = isinstance(module, (nn.Sequential, nn.ModuleList))
-        is_adapter = twins.unwrapped(module) is not module
-        if not (is_plain_stack or is_adapter) and any(up or is_split for _, up, _ in _roles(widths)):
+        if not is_plain_stack and any(up or is_split for _, up, _ in _roles(widths)):
             yield module, _prove(module)
