@@ -168,6 +168,16 @@ def test_layers(layer, device, near):
     assert torch.equal(function(ends), function(few[:2]))
 
 
+def test_gated_linear(device, near):
+    """As in `test_layers`. Its weight picks columns, so the product is exact."""
+    rows, few = near(WIDTH), torch.randn(2, WIDTH, device=device).bfloat16()
+    pick = torch.eye(WIDTH, device=device, dtype=few.dtype)[-8:]
+    expected, many = mm.gated_activation(few, few)[:, -8:], few[0].expand(rows, -1)
+    assert (mm.gated_linear(many, many, pick) == expected[0]).all()
+    ends = few.new_empty(rows, WIDTH)[:: rows - 1].copy_(few)
+    assert torch.equal(mm.gated_linear(ends, ends, pick), expected)
+
+
 def test_segment_softmax(device, near):
     """As in `test_layers`. Of equal rows, each has an equal share."""
     rows, few = near(WIDTH), torch.randn(2, WIDTH, device=device).bfloat16()
