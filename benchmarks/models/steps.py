@@ -100,10 +100,9 @@ def kernel_times(call: Callable[[], Any]) -> Counter[str]:
 
 
 def part_of(kernel: str) -> str:
-    is_ours = "mmops" in kernel or "elementwise" in kernel
-    return next(
-        (part for part, pattern in KERNELS.items() if not is_ours and re.search(pattern, kernel)), "rest"
-    )
+    if "mmops" in kernel or "elementwise" in kernel:  # their template arguments may match anything
+        return "products" if "_gemm_kernel" in kernel else "rest"
+    return next((part for part, pattern in KERNELS.items() if re.search(pattern, kernel)), "rest")
 
 
 def measure_job(model: Any, job: str) -> dict[str, Any]:

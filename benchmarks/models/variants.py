@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from benchmarks.models.configs import GEMMA3, QWEN3_5, config_of
+from benchmarks.models.configs import GEMMA3, GLM4V, QWEN3_5, config_of
 from torch_mmops.transformers import patch
 
 FLASH = "torch_flash"  # towers make one call for all their images if the name has "flash" in it
@@ -64,8 +64,9 @@ def build(name: str, variant: str) -> Any:
     if variant == "liger":
         from liger_kernel.transformers import _apply_liger_kernel_to_instance
 
+        has_rotary = name != GLM4V
         _apply_liger_kernel_to_instance(
-            model, rope=True, rms_norm=True, swiglu=True, fused_linear_cross_entropy=True
+            model, rope=has_rotary, rms_norm=True, swiglu=True, fused_linear_cross_entropy=True
         )
     elif variant == "compiled":
         for layer in *model.get_decoder().layers, *model.model.visual.blocks:
