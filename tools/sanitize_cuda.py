@@ -31,11 +31,14 @@ PYTEST += [f"--ignore=tests/{path}" for path in LEFT_OUT.split()]
 PYTEST += [
     f"--deselect=tests/generic/test_autograd.py::test_{name}" for name in ("gradcheck", "func", "in_place_on")
 ]
+# For the tools that cannot follow cuBLAS's 16-bit kernels on sm_90, or torch's grouped one.
+WIDE_PRODUCTS = ["-p", "wide_products", "--deselect=tests/ops/test_grouped_gemm.py::test_torchs_kernel"]
 
 
 def is_clean(sanitizer: str, tool: str, pytest_args: list[str]) -> bool:
     options = ["--target-processes", "all", "--error-exitcode", "1", "--show-backtrace", "device"]
     command = [sanitizer, "--tool", tool, *options, *TOOLS[tool], *PYTEST, *pytest_args]
+    command += WIDE_PRODUCTS * (tool != "memcheck")
     # The caching allocator would hide an overrun in its own blocks, and reuse memory that has been written.
     env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONUNBUFFERED": "1"}
     has_reports = False  # racecheck calls some hazards warnings

@@ -11,13 +11,6 @@ INNER = 8
 OPTIONS = {"multiplies": True, "dtype_without_sync": torch.bfloat16}
 
 
-def linear(x, weight, bias):
-    """As cuBLAS rounds, but without its 16-bit kernels for sm_90, which compute-sanitizer cannot follow."""
-    if x.element_size() > 2:
-        return F.linear(x, weight, bias)
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
-
-
 def mlp_reference(
     x,
     plan,
@@ -33,11 +26,11 @@ def mlp_reference(
     tokens = (plan.source[: plan.offsets[-1]] // choices_of(plan)).split(plan.offsets.diff().tolist())
 
     def expert(g):
-        first = linear(take(x, tokens[g]), gate_up[g], None if first_bias is None else first_bias[g])
+        first = F.linear(take(x, tokens[g]), gate_up[g], None if first_bias is None else first_bias[g])
         gate, up = first.unflatten(1, (2, down.shape[2])).unbind(1)
         if limit is not None:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return linear(
+        return F.linear(
             gate_reference(gate, up, activation), down[g], None if second_bias is None else second_bias[g]
         )
 
