@@ -353,6 +353,19 @@ def test_segment_ids_of_any_lengths(device, lengths, margin):
     assert torch.equal(mm.segment_ids(offsets.to(device), size).cpu().long(), ids_reference(offsets, size))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("segments", [1, 2, 256, 257, 258, 70_000])
+def test_segment_ids_of_many_entries(device, segments, dtype):
+    """The middle third of the segments is empty but for one long one, and the offsets are strided."""
+    lengths = torch.randint(6, (segments,))
+    lengths[segments // 3 : 2 * segments // 3], lengths[segments // 2] = 0, 5000
+    offsets = torch.cat([torch.tensor([3000]), lengths]).cumsum(0)
+    outside = torch.full((3000,), -1)
+    expected = torch.cat([outside, torch.repeat_interleave(lengths), outside])
+    strided = offsets.to(device, dtype).repeat_interleave(3)[::3]
+    assert torch.equal(mm.segment_ids(strided, len(expected)).cpu().long(), expected)
+
+
 @pytest.mark.parametrize("row", [(4, 16), (3, 72), (2, 1040), (4, 3), (2, 3, 8), (5,)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
 def test_long_segments_with_a_weight_for_each_head(device, row, dtype):

@@ -72,48 +72,4 @@ struct Bins : SegmentationTraits {
   }
 };
 
-// The segment of each entry, or -1 if it has none. A step takes several, most of which need no search.
-struct SegmentIds {
-  static constexpr int kPerStep = 16;
-
-  Offsets segmentation;
-  int32_t* ids;  // aligned to a vector
-
-  int64_t steps() const { return ceil_div(segmentation.entries, kPerStep); }
-
-  MMOPS_HOST_DEVICE void operator()(int64_t step, const Faults&) const {
-    constexpr int kPerVec = kVecBytes / sizeof(int32_t), kMostWalked = 4;
-    struct alignas(kVecBytes) Vec {
-      int32_t ids[kPerVec];
-    };
-    const Indices& offsets = segmentation.offsets;
-    const int64_t entries = segmentation.entries, last = segmentation.segments - 1;
-    const Span inside{offsets[0], offsets[last + 1]};
-    int64_t m = -1, end = INT64_MIN;  // the segment of the entry before
-    // A few steps along the offsets, and failing that a search.
-    const auto advance_to = [&](int64_t entry) {
-      MMOPS_KEEP_LOOP
-      for (int i = 0; i < kMostWalked && entry >= end && 0 <= m && m < last; ++i) end = offsets[++m + 1];
-      if (entry >= end && m < last) {
-        m = partition_point(m + 1, last, [&](int64_t s) { return offsets[s + 1] <= entry; });
-        end = offsets[m + 1];
-      }
-      return m;
-    };
-
-    MMOPS_KEEP_LOOP
-    for (int64_t first = step * kPerStep; first < min((step + 1) * kPerStep, entries); first += kPerVec) {
-      Vec vec;
-      for (int i = 0; i < kPerVec; ++i)
-        vec.ids[i] = inside.begin <= first + i && first + i < inside.end ? advance_to(first + i) : -1;
-      if (first + kPerVec <= entries) {
-        *reinterpret_cast<Vec*>(ids + first) = vec;
-      } else {
-        for (int i = 0; i < kPerVec; ++i)
-          if (first + i < entries) ids[first + i] = vec.ids[i];
-      }
-    }
-  }
-};
-
 }  // namespace mmops

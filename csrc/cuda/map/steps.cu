@@ -4,7 +4,6 @@
 #include "common/map/plan_steps.h"
 #include "common/move/plan_routes.h"
 #include "common/reduce/claims.h"
-#include "common/reduce/segments.h"
 #include "cuda/map/for_each.cuh"
 
 namespace mmops::cuda {
@@ -14,7 +13,6 @@ template void run(const ForEach<SequenceOffsets>&, const Context&);
 template void run(const ForEach<MarkSuperseded>&, const Context&);
 template void run(const ForEach<SideRanks>&, const Context&);
 template void run(const ForEach<TextImageTargets>&, const Context&);
-template void run(const ForEach<SegmentIds>&, const Context&);
 template void run(const ForEach<CheckOffsets>&, const Context&);
 template void run(const ForEach<KeepFirst>&, const Context&);
 template void run(const ForEach<FlatRows>&, const Context&);

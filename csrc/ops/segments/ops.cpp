@@ -9,7 +9,7 @@
 #include "common/map/plan_steps.h"
 #include "common/reduce/dot_rows.h"
 #include "common/reduce/log_sum_exp.h"
-#include "common/reduce/segments.h"
+#include "common/reduce/segment_ids.h"
 #include "ops/core/autograd.h"
 #include "ops/layout/slabs.h"
 
@@ -247,8 +247,7 @@ Tensor segment_ids(In offsets, SymInt size) {
   const Backend backend = op.open();
   const Offsets segments = segmentation(op, ids, offsets, std::nullopt);
   if (kChecks) backend.for_each(CheckOffsets{segments}, segments.segments);
-  const SegmentIds step{segments, ids.data_ptr<int32_t>()};
-  backend.for_each(step, step.steps());
+  backend.run(SegmentIds{segments, ids.data_ptr<int32_t>()});
   return ids;
 }
 
