@@ -33,7 +33,8 @@ bench: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[bench]'
 	$(PYTHON) -m benchmarks $(ARGS)
 
-docs:
+docs: test-build
+	$(INSTALL) matplotlib
 	$(PYTHON) tools/write_reference.py
 	$(PYTHON) -m benchmarks.publish
 	PYTHONPATH=tests $(PYTHON) -m every_type.survey
