@@ -4,7 +4,7 @@ from benchmarks.case import Case
 from benchmarks.sweep import layout, rows
 from benchmarks.sweep.draws import Draw
 
-LEAST_SHARE, MEDIAN_SHARE = 60, 85
+LEAST_SHARE, MEDIAN_SHARE = 60, 93
 
 # The layout ops are few and their shapes are many, so they come round more often.
 KINDS = [*[layout.permute] * 4, *[layout.stack, layout.unstack] * 2, *rows.KINDS]
