@@ -34,7 +34,7 @@ VARIANTS = {
 
 
 def draw_steps(record: dict[str, Any], path: Path) -> None:
-    shown = [result for result in record["cases"] if "liger" in result["variants"]]
+    shown = [result for result in record["cases"] if VARIANTS.keys() <= result["variants"].keys()]
     figure = Figure(figsize=(8, 1 + 0.5 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for place, (variant, (label, color)) in enumerate(VARIANTS.items(), -1):

@@ -168,6 +168,27 @@ def experts() -> str:
     return markdown("case | ms: stock, ours | peak GB: stock, ours | speedup", rows)
 
 
+def _grouped_mlp(unit: str, own: list[str], peers: list[str]) -> str:
+    apart = load("grouped_mlp-peers")["cases"]
+    rows = []
+    for result in filter(lambda result: unit in result, load("grouped_mlp-cuda")["cases"]):
+        times = result[unit] | apart[result["name"]]
+        ours, *others = (
+            f"{times[name]:.{2 * (unit == 'ms')}f}" if name in times else "" for name in own + peers
+        )
+        rows.append([result["name"], bold(ours, result), *others])
+    return markdown(" | ".join(["case", *own, *(f"{name}\\*" for name in peers)]), rows)
+
+
+def grouped_mlp() -> str:
+    own = ["ours", "portable", "on torch's", "stock", "dense"]
+    return _grouped_mlp("ms", own, ["SonicMoE", "Liger next", "SGLang"])
+
+
+def decoding() -> str:
+    return _grouped_mlp("us", ["ours", "portable", "on torch's", "stock"], ["SGLang"])
+
+
 def sweep_by_op() -> str:
     results = load("sweep-cuda")["cases"]
     by_op: dict[str, list[Result]] = {}
@@ -212,7 +233,7 @@ def main() -> None:
     }
     tables |= {
         table.__name__: table()
-        for table in (steps, steps_in_full, loss, ernie, experts, sweep_by_op, scaling)
+        for table in (steps, steps_in_full, loss, ernie, experts, grouped_mlp, decoding, sweep_by_op, scaling)
     }
     marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*")
     for page in DOCS / "performance.md", report.RESULTS / "README.md":
