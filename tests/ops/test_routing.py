@@ -113,6 +113,14 @@ def test_any_number_of_choices_rounds_once(device, choices):
     assert out.tolist() == [[choices] * 8] * 3
 
 
+@pytest.mark.parametrize("tokens", [128, 129])
+def test_dispatch_in_either_order_of_its_moves(device, tokens, deterministic):
+    """Up to 512 KiB of tokens the CPU follows the packed rows. New memory is full of NaN here."""
+    x, keys = torch.randn(tokens, 1024, device=device), torch.randint(-2, 5, (tokens, 3), device=device)
+    plan = mm.route_plan(keys, 5)
+    assert torch.equal(mm.dispatch(x, plan), x[plan.source // 3] * (plan.source >= 0)[:, None])
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64], ids=str)
 def test_float32_weights_beside_other_rows(device, dtype):
     plan = plan_of([[0, 1], [1, -1]], 2, device)

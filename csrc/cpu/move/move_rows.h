@@ -1,7 +1,7 @@
 // The row mover on the CPU.
 #pragma once
 
-#include "common/move/move_rows.h"
+#include "common/move/plan_routes.h"
 #include "cpu/base/rows.h"
 
 namespace mmops::cpu {
@@ -79,6 +79,27 @@ void scale(const Route& route, const MoveParams& params, const Faults& faults) {
   });
 }
 
+// A dispatch in the order of its packed rows, for tokens that stay cached. In the tokens' order the threads
+// write neighbouring rows, and each one's prefetcher takes the other's lines.
+struct ByPackedRow {
+  static constexpr int64_t kMaxTokenBytes = 512 << 10;
+
+  const DispatchRoute& route;
+
+  int64_t moves() const { return route.moves(); }
+  Access access() const { return route.access(); }
+
+  Move operator()(int64_t i, const Faults& faults) const {
+    if (i >= route.slot.count) return {{}, route.packed[i]};
+    const int64_t row = route.slot[i], filler = route.source[i];
+    const bool filled =
+        filler >= 0 && faults.check(FaultKind::kSource, filler, route.slot.count) && route.slot[filler] == i;
+    if (row >= 0) faults.check(FaultKind::kSlot, row, route.packed.count);
+    if (i >= route.packed.count) return {};
+    return {filled ? route.tokens[route.choices.div(filler)] : Row{}, route.packed[i]};
+  }
+};
+
 }  // namespace move_rows
 
 template <class Route>
@@ -94,6 +115,9 @@ void run(const MoveRows<Route>& job, const Context& context) {
         if constexpr (!std::is_integral_v<T>)  // only derivatives scale
           move_rows::scale<T>(route, params, context.faults);
       });
+  if constexpr (std::is_same_v<Route, DispatchRoute>)
+    if (route.tokens.count * params.row_bytes <= move_rows::ByPackedRow::kMaxTokenBytes)
+      return move_rows::copy(move_rows::ByPackedRow{route}, params.row_bytes, context.faults);
   move_rows::copy(route, params.row_bytes, context.faults);
 }
 
