@@ -360,8 +360,7 @@ def test_segment_ids_of_many_entries(device, segments, dtype):
     lengths = torch.randint(6, (segments,))
     lengths[segments // 3 : 2 * segments // 3], lengths[segments // 2] = 0, 5000
     offsets = torch.cat([torch.tensor([3000]), lengths]).cumsum(0)
-    outside = torch.full((3000,), -1)
-    expected = torch.cat([outside, torch.repeat_interleave(lengths), outside])
+    expected = ids_reference(offsets, int(offsets[-1]) + 3000)
     strided = offsets.to(device, dtype).repeat_interleave(3)[::3]
     assert torch.equal(mm.segment_ids(strided, len(expected)).cpu().long(), expected)
 

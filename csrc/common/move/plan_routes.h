@@ -19,12 +19,16 @@ struct DispatchRoute : RouteTraits {
   int64_t moves() const { return max(slot.count, packed.count); }
   Access access() const { return tokens.access() | packed.access(); }
 
+  // Whether `key`, the source of a packed row, does go to that row.
+  MMOPS_HOST_DEVICE bool fills(int64_t key, int64_t row, const Faults& faults) const {
+    return key >= 0 && faults.check(FaultKind::kSource, key, slot.count) && slot[key] == row;
+  }
+
   MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
     if (i >= slot.count) return {{}, {}, packed[i]};
     const Index loaded[] = {slot.load(i), source.load(i)};
     const int64_t row = loaded[0], filler = loaded[1];
-    const bool filled =
-        filler >= 0 && faults.check(FaultKind::kSource, filler, slot.count) && slot[filler] == i;
+    const bool filled = fills(filler, i, faults);
     Move move;
     if (row >= 0 && faults.check(FaultKind::kSlot, row, packed.count))
       move = {tokens[choices.div(i)], packed[row]};

@@ -92,8 +92,7 @@ struct ByPackedRow {
   Move operator()(int64_t i, const Faults& faults) const {
     if (i >= route.slot.count) return {{}, route.packed[i]};
     const int64_t row = route.slot[i], filler = route.source[i];
-    const bool filled =
-        filler >= 0 && faults.check(FaultKind::kSource, filler, route.slot.count) && route.slot[filler] == i;
+    const bool filled = route.fills(filler, i, faults);
     if (row >= 0) faults.check(FaultKind::kSlot, row, route.packed.count);
     if (i >= route.packed.count) return {};
     return {filled ? route.tokens[route.choices.div(filler)] : Row{}, route.packed[i]};
