@@ -83,7 +83,15 @@ ROW_OPS = {
 DOT_OPS = {"_choice_dots": RowOp({"x": 1, "rows": 1}, None), "_row_dots": RowOp({"a": 1, "b": 1}, None)}
 PUT_OPS = "_put", "_put_", "_take"
 LAYOUT_OPS = "permute", "stack", "unstack"
-PLANNING_OPS = "route_plan", "_local_plan", "text_image_index", "segment_ids", "_segment_ids", "_flat_rows"
+PLANNING_OPS = (
+    "route_plan",
+    "_local_plan",
+    "text_image_index",
+    "segment_ids",
+    "_segment_ids",
+    "_ids_by_key",
+    "_flat_rows",
+)
 
 
 def carried_by_indexing(rank: int, indices: list[Tensor], dims: list[int]) -> tuple[dict[int, int], int]:

@@ -30,6 +30,7 @@ mmops::_gate_and_backward(Tensor grad, Tensor gate, Tensor? up, str activation) 
 mmops::_gated_activation_backward(Tensor grad, Tensor gate, Tensor? up, str activation) -> (Tensor, Tensor)
 mmops::_grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor
 mmops::_grouped_product(Tensor rows, Tensor matrices, Tensor offsets) -> Tensor
+mmops::_ids_by_key(Tensor ids, Tensor slot) -> Tensor
 mmops::_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
@@ -41,7 +42,7 @@ mmops::_rotary_transposed(Tensor x, Tensor cos, Tensor sin, bool interleaved) ->
 mmops::_row_dots(Tensor a, Tensor? a_index, Tensor b, Tensor b_index) -> Tensor
 mmops::_scaled_dispatch(Tensor x, Tensor slot, Tensor source, Tensor? weights, SymInt size) -> Tensor
 mmops::_scaled_gather(Tensor x, Tensor index, Tensor weights) -> Tensor
-mmops::_scatter_sum(Tensor x, Tensor? source, Tensor target, SymInt size, bool are_distinct) -> Tensor
+mmops::_scatter_sum(Tensor x, Tensor? source, Tensor target, SymInt size) -> Tensor
 mmops::_segment_ids(Tensor offsets, SymInt entries) -> Tensor
 mmops::_segment_softmax_backward(Tensor grad, Tensor softmax, Tensor offsets) -> Tensor
 mmops::_take(Tensor x, Tensor[] indices, int[] dims, SymInt[] shape) -> Tensor

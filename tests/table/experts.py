@@ -23,22 +23,26 @@ def mlp_reference(
     second_bias=None,
     limit=None,
 ):
-    tokens = (plan.source[: plan.offsets[-1]] // choices_of(plan)).split(plan.offsets.diff().tolist())
-
-    def expert(g):
-        first = F.linear(take(x, tokens[g]), gate_up[g], None if first_bias is None else first_bias[g])
-        gate, up = first.unflatten(1, (2, down.shape[2])).unbind(1)
-        if limit is not None:
-            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return F.linear(
-            gate_reference(gate, up, activation), down[g], None if second_bias is None else second_bias[g]
+    def project(rows, matrices, biases):
+        parts = zip(
+            rows.split(plan.offsets.diff().tolist()),
+            matrices,
+            [None] * len(matrices) if biases is None else biases,
+            strict=True,
         )
+        return torch.cat([F.linear(*part) for part in parts])
 
-    return combine_reference(torch.cat([expert(g) for g in range(len(down))]), plan, weights, base)
+    rows = take(x, plan.source[: plan.offsets[-1]] // choices_of(plan))
+    gate, up = project(rows, gate_up, first_bias).unflatten(1, (2, down.shape[2])).unbind(1)
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return combine_reference(
+        project(gate_reference(gate, up, activation), down, second_bias), plan, weights, base
+    )
 
 
 def as_stock(x, plan, weights, *rest):
-    """As transformers' own loop rounds: after each op, in the dtype of `x`."""
+    """As transformers' experts round: after each op, in the dtype of `x`."""
     return mlp_reference(x, plan, weights.to(x.dtype), *rest)
 
 

@@ -7,6 +7,16 @@
 
 namespace mmops {
 
+// On a GPU, the hardware's exponential, which halves the instructions. Its error grows with the argument, as
+// does that of the subtraction before it.
+template <class Real>
+MMOPS_HOST_DEVICE Real exp_of(Real x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<Real, float>) return __expf(x);
+#endif
+  return std::exp(x);
+}
+
 // The state of an online softmax: `top` is the largest x so far, and `sum` is the sum of exp(x - top).
 template <class Real>
 struct ExpSum {
@@ -15,9 +25,10 @@ struct ExpSum {
   MMOPS_HOST_DEVICE static ExpSum none() { return {Real(-INFINITY), 0}; }
 
   MMOPS_HOST_DEVICE ExpSum operator+(ExpSum other) const {
-    if (top == other.top) return {top, sum + other.sum};  // the difference of two infinities would be NaN
-    const ExpSum high = top > other.top ? *this : other, low = top > other.top ? other : *this;
-    return {high.top, high.sum + low.sum * std::exp(low.top - high.top)};
+    // The difference of two infinities would be NaN.
+    const Real scale = exp_of(top == other.top ? 0 : -std::abs(top - other.top));
+    return top > other.top ? ExpSum{top, sum + other.sum * scale}
+                           : ExpSum{other.top, other.sum + sum * scale};
   }
 };
 

@@ -39,4 +39,26 @@ struct FlatRows {
   }
 };
 
+// found[i] = table[slot[i]], or -1 for a negative slot. A step takes several, so that their loads overlap.
+struct LookUp {
+  static constexpr int kPerStep = 4;
+
+  Indices table, slot;
+  int32_t* found;
+
+  MMOPS_HOST_DEVICE int64_t steps() const { return ceil_div(slot.count, kPerStep); }
+
+  MMOPS_HOST_DEVICE void operator()(int64_t first, const Faults& faults) const {
+    Index slots[kPerStep], values[kPerStep];
+    for (int i = 0; i < kPerStep; ++i) slots[i] = slot.load(min(first + i * steps(), slot.count - 1));
+    for (int i = 0; i < kPerStep; ++i) {
+      const int64_t row = slots[i];
+      values[i] =
+          row >= 0 && faults.check(FaultKind::kSlot, row, table.count) ? table.load(row) : Index::of(-1);
+    }
+    for (int i = 0; i < kPerStep; ++i)
+      if (first + i * steps() < slot.count) found[first + i * steps()] = int64_t(values[i]);
+  }
+};
+
 }  // namespace mmops

@@ -39,8 +39,7 @@ struct Links {
 // may be the one that stays.
 struct Claims {
   Links links;
-  int32_t* sources;
-  bool counts;  // whether to write `*lost()`
+  int32_t* sources;  // one for each row, and then `*lost()`
 
   // The number of claims that did not stay, which is 0 if the targets are distinct.
   MMOPS_HOST_DEVICE int32_t* lost() const { return sources + links.to_rows; }

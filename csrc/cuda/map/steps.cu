@@ -16,6 +16,7 @@ template void run(const ForEach<TextImageTargets>&, const Context&);
 template void run(const ForEach<CheckOffsets>&, const Context&);
 template void run(const ForEach<KeepFirst>&, const Context&);
 template void run(const ForEach<FlatRows>&, const Context&);
+template void run(const ForEach<LookUp>&, const Context&);
 template void run(const ForEach<Locate>&, const Context&);
 template void run(const ForEach<PackLinks>&, const Context&);
 template void run(const ForEach<PackCells>&, const Context&);

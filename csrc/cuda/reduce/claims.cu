@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kThreads, kNoSpills)
   int claims = first == 0;  // the count starts at -1, like the sources
   for (const auto [from, to] : links)
     if (to >= 0) job.sources[to] = from, ++claims;
-  if (job.counts) add_up(claims, job.lost());
+  add_up(claims, job.lost());
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -47,9 +47,8 @@ void run(const Claims& job, const Context& context) {
   context.check_launch(cudaMemsetAsync(job.sources, -1, (rows + 1) * sizeof(int32_t), context.stream));
   launch(claim_kernel, {ceil_div(job.links.to.count, kThreads * kLinksPerThread), kThreads}, context, job,
          context.faults);
-  if (job.counts)
-    launch(count_kernel, {ceil_div(rows, kThreads * kRowsPerThread), kThreads}, context, job.sources, rows,
-           job.lost());
+  launch(count_kernel, {ceil_div(rows, kThreads * kRowsPerThread), kThreads}, context, job.sources, rows,
+         job.lost());
 }
 
 }  // namespace mmops::cuda

@@ -16,11 +16,6 @@ constexpr int kLoadsInFlight = 8;
 // Half the reducer's chunk. A thread goes down its rows alone, so long tasks leave too few threads.
 constexpr int kLength = kChunk / 2;
 
-// The hardware's exponential, which halves the instructions. Its error grows with the argument, as does that
-// of the subtraction before it.
-__device__ float exp_of(float x) { return __expf(x); }
-__device__ double exp_of(double x) { return exp(x); }
-
 // One thread's kSize columns, with their states.
 template <class T, int kSize, bool kIsBackward>
 class Columns {

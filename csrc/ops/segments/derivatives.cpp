@@ -116,12 +116,10 @@ struct Terms {
 
 // With a plan's `slot`, each row of x has one entry at most, and nothing need be sorted.
 Tensor summand_gradient(In grad, In ids, In index, In weights, In slot, const SymInt& rows) {
-  if (slot.defined() && !weights.defined()) return scatter_distinct(grad, ids, index, rows);
-  if (slot.defined()) {
-    const Tensor entries = slot.flatten();
-    return summand_gradient(grad, at::where(entries.ge(0), ops::gather_rows(ids, entries), -1), {},
-                            ops::gather_rows(weights, entries), {}, rows);
-  }
+  if (slot.defined())
+    return summand_gradient(grad, ops::ids_by_key(ids, slot), {},
+                            weights.defined() ? ops::gather_rows(weights, slot.flatten()) : weights, {},
+                            rows);
   const Terms terms(ids, index, conj_of(weights), grad, rows);
   std::vector<SymInt> shape = grad.sym_sizes().vec();
   shape[0] = rows;

@@ -251,6 +251,21 @@ Tensor segment_ids(In offsets, SymInt size) {
   return ids;
 }
 
+Tensor ids_by_key_shape(In ids, In slot) {
+  const Op op(kDerivative, {"ids", ids});
+  op.check_indices({"ids", ids});
+  op.check_indices({"slot", slot});
+  return op.empty(slot.sym_numel(), at::kInt);
+}
+
+Tensor ids_by_key(In ids, In slot) {
+  const Tensor found = ids_by_key_shape(ids, slot);
+  const Op op(kDerivative, {"ids", ids});
+  const LookUp step{op.indices(ids), op.indices(slot), found.data_ptr<int32_t>()};
+  op.open().for_each(step, step.steps());
+  return found;
+}
+
 Tensor row_dots_shape(In a, OptionalIn a_index, In b, In b_index) {
   const Op op(kDerivative, {"a", a});
   const SymInt entries = check_entries(op, {"a", a}, a_index);
@@ -352,6 +367,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library, "_flat_rows(Tensor index, int batch_dims, SymInt rows) -> Tensor");
   define<segment_ids_shape<false>, segment_ids<false>>(
       library, "_segment_ids(Tensor offsets, SymInt entries) -> Tensor");
+  define_discrete<ids_by_key_shape, ids_by_key>(library, "_ids_by_key(Tensor ids, Tensor slot) -> Tensor");
   define<reduce_ties_shape, reduce_ties>(library,
                                          "_reduce_ties(Tensor values, Tensor offsets, Tensor? index, Tensor "
                                          "rivals, Tensor own, bool share) -> Tensor");

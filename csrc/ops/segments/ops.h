@@ -29,6 +29,8 @@ inline const Call<Tensor(In a, OptionalIn a_index, In b, In b_index)> row_dots{"
 inline const Call<Tensor(In index, int64_t batch_dims, SymInt rows)> flat_rows{"_flat_rows"};
 // The segment of each of `entries`, or -1. It does not check the offsets.
 inline const Call<Tensor(In offsets, SymInt entries)> segment_ids{"_segment_ids"};
+// ids[slot[i]] for each of a plan's keys, flat, and -1 for padding.
+inline const Call<Tensor(In ids, In slot)> ids_by_key{"_ids_by_key"};
 // The derivatives of max and min: ReduceKind::kTieSum of `values`, or with `share`, kTieShare of them.
 inline const Call<Tensor(In values, In offsets, OptionalIn index, In rivals, In own, bool share)> reduce_ties{
     "_reduce_ties"};
@@ -55,7 +57,5 @@ Grouping group_by(In keys, const SymInt& groups);
 // The gradient of any gather: `size` rows with out[to[e]] += weights[e] * x[from[e]], reproducibly. A
 // negative index drops its entry, and an undefined one stands for e itself. It is made of differentiable ops.
 Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights = {});
-// The same, if the caller knows that no row is named twice in `to`.
-Tensor scatter_distinct(In x, In from, In to, const SymInt& size);
 
 }  // namespace mmops

@@ -25,8 +25,7 @@ constexpr const char* kName = "gather_rows (derivative)";
 // twice.
 constexpr int64_t kMaxClaimedRowBytes = 512;
 
-const Call<Tensor(In x, OptionalIn from, In to, SymInt size, bool are_distinct)> unweighted_op{
-    "_scatter_sum"};
+const Call<Tensor(In x, OptionalIn from, In to, SymInt size)> unweighted_op{"_scatter_sum"};
 
 void check_groups(const SymInt& groups) {
   TORCH_CHECK(groups.maybe_as_int().value_or(0) < kMaxKeys,
@@ -40,7 +39,7 @@ Tensor sorted_sum(In x, In from, In to, const SymInt& size, In weights) {
                              weights.defined() ? ops::gather_rows(weights, source) : weights, "sum");
 }
 
-Tensor shape(In x, OptionalIn from, In to, SymInt size, bool) {
+Tensor shape(In x, OptionalIn from, In to, SymInt size) {
   const Op op(kName, {"x", x});
   op.check_dim({"x", x}, 1);
   op.check_summable({"x", x});
@@ -54,25 +53,25 @@ Tensor shape(In x, OptionalIn from, In to, SymInt size, bool) {
   return op.empty_rows(size, x);
 }
 
-Tensor kernel(In x, OptionalIn from, In to, SymInt size, bool are_distinct) {
-  Tensor out = shape(x, from, to, size, are_distinct);
+Tensor kernel(In x, OptionalIn from, In to, SymInt size) {
+  Tensor out = shape(x, from, to, size);
   const Op op(kName, {"x", x});
   const Backend backend = op.open();
   const int64_t entries = to.numel(), rows = out.size(0), bytes = row_bytes(x);
   if (entries == 0 || out.numel() == 0) return out.zero_();
-  if (x.size(0) > kMaxKeys || (!are_distinct && (entries > rows || bytes > kMaxClaimedRowBytes))) {
+  if (x.size(0) > kMaxKeys || entries > rows || bytes > kMaxClaimedRowBytes) {
     out.reset();
     return sorted_sum(x, value_of(from), to, size, {});
   }
 
   const Tensor sources = op.empty({rows + 1}, at::kInt);
   const Links links{given(from) ? op.indices(*from) : Indices{}, op.indices(to), x.size(0), rows};
-  const Claims claims{links, sources.data_ptr<int32_t>(), !are_distinct};
+  const Claims claims{links, sources.data_ptr<int32_t>()};
   backend.run(claims);
   backend.move_rows(GatherRoute{{}, op.rows(x), op.rows(out), op.indices(sources), FaultKind::kIndex},
                     {bytes});
   const Condition has_duplicates{claims.lost()};
-  if (are_distinct || (x.is_cpu() && has_duplicates.is_false())) return out;
+  if (x.is_cpu() && has_duplicates.is_false()) return out;
 
   const EntryFormat format = EntryFormat::of(links.from_rows);
   const auto pack = [&](uint64_t* packed) {
@@ -88,14 +87,14 @@ Tensor kernel(In x, OptionalIn from, In to, SymInt size, bool are_distinct) {
   return out;
 }
 
-Tensor autograd(In x, OptionalIn from, In to, SymInt size, bool are_distinct) {
-  const Tensor out = below_autograd(unweighted_op, x, from, to, size, are_distinct);
+Tensor autograd(In x, OptionalIn from, In to, SymInt size) {
+  const Tensor out = below_autograd(unweighted_op, x, from, to, size);
   if (History history{"MmopsScatterSumBackward", x})
     history.record(out, {{value_of(from), to}, {x.sym_size(0)}}, [](const Backward& b) -> Tensors {
       const auto [from, to] = b.tensors<2>();
       return {scatter_sum(b.grad(), to.flatten(), from, b.size())};
     });
-  if (has_tangent(x)) set_tangent(out, unweighted_op(tangent(x), from, to, size, are_distinct));
+  if (has_tangent(x)) set_tangent(out, unweighted_op(tangent(x), from, to, size));
   return out;
 }
 
@@ -110,17 +109,12 @@ Grouping group_by(In keys, const SymInt& groups) {
 Tensor scatter_sum(In x, In from, In to, const SymInt& size, In weights) {
   if (!to.defined())
     return weights.defined() ? ops::scaled_gather(x, from, weights) : ops::gather_rows(x, from);
-  return weights.defined() ? sorted_sum(x, from, to, size, weights) : unweighted_op(x, from, to, size, false);
-}
-
-Tensor scatter_distinct(In x, In from, In to, const SymInt& size) {
-  return unweighted_op(x, from, to, size, true);
+  return weights.defined() ? sorted_sum(x, from, to, size, weights) : unweighted_op(x, from, to, size);
 }
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define<shape, kernel, autograd>(
-      library,
-      "_scatter_sum(Tensor x, Tensor? source, Tensor target, SymInt size, bool are_distinct) -> Tensor");
+      library, "_scatter_sum(Tensor x, Tensor? source, Tensor target, SymInt size) -> Tensor");
 }
 
 }  // namespace mmops
