@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
   pdl_wait();
   ExpSum<Acc> total{-FLT_MAX, 0};  // a finite top, so that -inf gives 0 and not NaN
   MMOPS_KEEP_LOOP
-  for (int64_t first = 0; first < block.width; first += Logits::kColumns) {
+  for (int64_t first = 0; first + Logits::column(0) < block.width; first += Logits::kColumns) {
     const Logits tile(block, block.row<T>(blockIdx.x) + first,
                       min<int64_t>(block.width - first, Logits::kColumns));
     Acc top = total.top;
