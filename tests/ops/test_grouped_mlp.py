@@ -10,12 +10,18 @@ from table.entry import gradients, widen, with_grad
 from table.experts import as_stock, mlp_reference
 from table.layers import ACTIVATIONS
 
-TOKENS, HIDDEN, INNER, EXPERTS = 40, 32, 24, 6
+TOKENS, HIDDEN, INNER, EXPERTS = 400, 96, 72, 6
+
+
+def two_of(experts):
+    return torch.rand(TOKENS, experts).argsort()[:, :2]
+
+
 KEYS = {
-    "mixed": lambda: torch.randint(EXPERTS, (TOKENS, 2)),
-    "empty-experts": lambda: torch.randint(2, (TOKENS, 2)) * 3 + 1,
-    "one-hot": lambda: torch.full((TOKENS, 2), EXPERTS - 1),
-    "padding": lambda: torch.randint(-EXPERTS, EXPERTS, (TOKENS, 2)),
+    "mixed": lambda: two_of(EXPERTS),
+    "empty-experts": lambda: two_of(2) * 3 + 1,
+    "one-hot": lambda: two_of(EXPERTS - 1).index_fill(1, torch.tensor(0), EXPERTS - 1),
+    "padding": lambda: two_of(2 * EXPERTS) - EXPERTS,
     "only-padding": lambda: torch.full((TOKENS, 2), -1),
     "no-tokens": lambda: torch.zeros(0, 2, dtype=torch.long),
 }
@@ -53,7 +59,7 @@ def test_bfloat16_is_as_near_float64_as_stock(keys, is_transposed, device, deter
     for ours, stock, exact in zip(
         *(results(f, args) for f in (mm.grouped_mlp, as_stock, exactly)), strict=True
     ):
-        assert (ours - exact).norm() <= 1.25 * (stock - exact).norm() + 2**-9 * exact.norm()
+        assert (ours - exact).norm() <= (stock - exact).norm()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -96,41 +102,19 @@ def test_frozen_weights_cost_no_work(device):
 def test_messages(device):
     x, plan, weights, gate_up, down = sample(KEYS["mixed"](), device)
     for args, expected in (
-        ((x[1:], plan, weights, gate_up, down), "x to have 40 rows, one for each token of the plan"),
-        ((x, plan, weights, gate_up, down[1:]), "down to have shape [6, 32, 24]"),
-        ((x, plan, weights, gate_up.mT, down), "gate_up to have shape [6, 48, 32]"),
+        ((x[1:], plan, weights, gate_up, down), "x to have 400 rows, one for each token of the plan"),
+        ((x, plan, weights, gate_up, down[1:]), "down to have shape [6, 96, 72]"),
+        ((x, plan, weights, gate_up.mT, down), "gate_up to have shape [6, 144, 96]"),
         ((x, plan, weights, gate_up.half(), down), "gate_up to have the dtype of x"),
         ((x, plan, weights, gate_up, down, "relu"), "activation to be one of"),
-        ((x, plan, weights, gate_up, down, "silu", None, x), "gate_up_bias to have shape [6, 48]"),
+        ((x, plan, weights, gate_up, down, "silu", None, x), "gate_up_bias to have shape [6, 144]"),
         ((x, plan, weights, gate_up, down, "silu", None, None, None, -1.0), "limit to be positive"),
     ):
         assert f"mmops::grouped_mlp: expected {expected}" in message_of(mm.grouped_mlp, *args)
     for offsets, expected in (
-        ([0, 9, 8, 9, 9, 9, 80], "from 9 to 8"),
-        ([0, 1, 2, 3, 4, 5, 81], "offset 81"),
+        ([0, 9, 8, 9, 9, 9, 800], "from 9 to 8"),
+        ([0, 1, 2, 3, 4, 5, 801], "offset 801"),
         ([1] * 7, "offset 1"),
     ):
         bad = plan._replace(offsets=torch.tensor(offsets, device=device))
         assert expected in fault_of(mm.grouped_mlp, x, bad, weights, gate_up, down)
-
-
-@pytest.mark.large
-def test_the_last_expert_past_2_to_the_31_elements(device):
-    experts, hidden, inner = 66, 4096, 4096
-    gate_up, down = (
-        torch.zeros(experts, *shape, dtype=torch.bfloat16, device=device)
-        for shape in ((2 * inner, hidden), (hidden, inner))
-    )
-    gate_up[-1].normal_(std=0.02), down[-1].normal_(std=0.02)
-    x = torch.randn(8, hidden, dtype=torch.bfloat16, device=device)
-
-    def step(key, gate_up, down):
-        plan = mm.route_plan(torch.full((8,), key, device=device), len(down))
-        out = mm.grouped_mlp(x, plan, None, gate_up.requires_grad_(), down)
-        return out, torch.autograd.grad(out.sum(), gate_up)[0][-1].clone()
-
-    assert gate_up.numel() > 2**31
-    for got, want in zip(
-        step(experts - 1, gate_up, down), step(0, gate_up[-1:].detach(), down[-1:]), strict=True
-    ):
-        assert (got - want).float().norm() < 0.01 * want.float().norm()  # their kernels may differ

@@ -1,4 +1,4 @@
-// Filling panels with cp.async, which can gather. See Note [Panels].
+// Filling panels with cp.async, which can gather. See Note [Panels] and Note [Addresses beside products].
 #pragma once
 
 #include "cuda/experts/panels.cuh"
@@ -31,42 +31,47 @@ class PanelCopier {
 
   __device__ PanelCopier(const Operand& operand, const Groups& groups, const Tile& tile, int first_k,
                          Window window, int key)
-      : operand_(operand),
-        groups_(groups),
-        data_(operand.row(tile.group, 0)),
-        window_(window),
-        k_{first_k, tile.k.end},
-        key_(key) {
+      : operand_(operand), groups_(groups), apart_(window.apart), k_{first_k, tile.k.end}, key_(key) {
+    const int column = (kIsKMajor ? 0 : window.begin) + threadIdx.x % kRowVecs * kVecSize;
+    columns_left_ = operand.columns - column;
+    first_row_ = made_once(operand.row(tile.group, 0) + column * 2);
     if constexpr (kIsKMajor) {
       own_row_ = row_of(key);
 #pragma unroll
-      for (int i = 0; i < 2 * kTurns; ++i) rows_[i] = shared_row(i);
+      for (int i = 0; i < 2 * kTurns; ++i) {
+        const int row = shared_row(i);
+        starts_[i] = start_of(row);
+        lengths_[i] = row >= 0 ? columns_left_ : 0;
+      }
     }
   }
 
   __device__ void copy_stage(uint32_t panels) {
-    if (!kIsKMajor && half_ == 0) {
-      own_row_ = row_of(key_);
-      key_ = look_up(operand_, groups_, {k_.begin + 2 * kStepDepth, kStepDepth, k_.end}, 0);
-    }
-    const int thread = threadIdx.x % kThreads, vec = thread % kRowVecs;
-    const int column = (kIsKMajor ? k_.begin : window_.begin) + vec * kVecSize;
-    const uint32_t to = panels + swizzled(thread / kRowVecs, vec);
-    const char* from = data_ + column * 2;
+    const int thread = threadIdx.x % kThreads;
+    const uint32_t first = panels + swizzled(thread / kRowVecs, thread % kRowVecs);
+    const auto to = [&](int panel, int turn) {
+      return first + panel * kPanelBytes + turn * kTurnRows * kLineBytes;
+    };
+    if constexpr (kIsKMajor) {
 #pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int depth_row = kIsKMajor ? 0 : shared_row(half_ * kTurns + turn);
-#pragma unroll
-      for (int p = 0; p < kPanels; ++p) {
-        const int row = kIsKMajor ? rows_[p * kTurns + turn] : depth_row,
-                  further = kIsKMajor ? 0 : p * window_.apart;
-        copy_async(to + p * kPanelBytes + turn * kTurnRows * kLineBytes,
-                   from + int64_t(row) * operand_.pitch + further * 2,
-                   row >= 0 && column + further < operand_.columns);
+      for (int i = 0; i < 2 * kTurns; ++i)
+        copy_async(to(i / kTurns, i % kTurns), starts_[i] + unsigned(2 * k_.begin), k_.begin < lengths_[i]);
+    } else {
+      if (half_ == 0) {
+        own_row_ = row_of(key_);
+        key_ = look_up(operand_, groups_, {k_.begin + 2 * kStepDepth, kStepDepth, k_.end}, 0);
       }
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const int row = shared_row(half_ * kTurns + turn);
+        const char* from = start_of(row);
+#pragma unroll
+        for (int p = 0; p < kPanels; ++p)
+          copy_async(to(p, turn), from + p * apart_ * 2, row >= 0 && p * apart_ < columns_left_);
+      }
+      half_ ^= 1;
     }
     k_.begin += kStepDepth;
-    half_ ^= 1;
   }
 
  private:
@@ -88,13 +93,19 @@ class PanelCopier {
     return __shfl_sync(kFullWarp, own_row_, turn * kWarpTurnRows + threadIdx.x % kWarpSize / kRowVecs);
   }
 
+  __device__ const char* start_of(int row) const {
+    return made_once(first_row_ + int64_t(row) * operand_.pitch);
+  }
+
   const Operand& operand_;
   const Groups& groups_;
-  const char* data_;
-  Window window_;
+  const char* first_row_;  // at this thread's first column
+  int columns_left_, apart_;
   Range k_;
   int key_, own_row_, half_ = 0;
-  int rows_[2 * kTurns];  // if they last for the tile
+  // If k runs along the rows, they last for the tile.
+  const char* starts_[2 * kTurns];
+  int lengths_[2 * kTurns];
 };
 
 }  // namespace mmops::cuda::experts

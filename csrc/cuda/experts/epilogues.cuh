@@ -19,35 +19,41 @@ struct Cells {
   __device__ bool has_row(int i) const { return 4 * i < rows_left; }
   __device__ bool has(int i) const { return has_row(i) && column < n; }
 
-  // Within a contiguous matrix of `count` parts.
-  template <class Byte>
-  __device__ Byte* in(Byte* matrix, int i, int part = 0, int count = 1) const {
-    return matrix + ((row(i) * count + part) * n + column) * sizeof(T);
+  // Their addresses in a contiguous matrix of kCount parts, as a function of (i, part).
+  template <int kCount = 1, class Byte>
+  __device__ auto in(Byte* matrix) const {
+    const int64_t part_bytes = int64_t(n) * sizeof(T);
+    Byte* first = made_once(matrix + (first_row * n * kCount + column) * sizeof(T));
+    return [=](int i, int part = 0) { return first + (4 * i * kCount + part) * part_bytes; };
   }
 };
 
 template <class T, int kRows>
 __device__ void finish(const GroupedGemm<StoreProduct>& job, const Cells<T, 1, kRows>& cells) {
+  const auto out = cells.in(job.epilogue.out);
 #pragma unroll
   for (int i = 0; i < kRows; ++i)
-    if (cells.has(i)) store(cells.in(job.epilogue.out, i), cells.parts[0][i].bits);
+    if (cells.has(i)) store(out(i), cells.parts[0][i].bits);
 }
 
 template <class T, int kRows>
 __device__ void finish(const GroupedGemm<GateProduct>& job, const Cells<T, 2, kRows>& cells) {
   const GateProduct& epilogue = job.epilogue;
   const auto& [gates, ups] = cells.parts;
+  if (epilogue.product) {
+    const auto product = cells.template in<2>(epilogue.product);
 #pragma unroll
-  for (int i = 0; i < 2 * kRows; ++i)
-    if (epilogue.product && cells.has(i / 2))
-      store</*kStreams=*/true>(cells.in(epilogue.product, i / 2, i % 2, 2), cells.parts[i % 2][i / 2].bits);
+    for (int i = 0; i < 2 * kRows; ++i)
+      if (cells.has(i / 2)) store</*kStreams=*/true>(product(i / 2, i % 2), cells.parts[i % 2][i / 2].bits);
+  }
+  const auto out = cells.in(epilogue.gated);
   visit_epilogue(epilogue.activation, [&, &gates = gates, &ups = ups](auto kind) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const auto gated = [&](int e) {
         return activate<decltype(kind)::value, Math<T>>(gates[i][e]).value * ups[i][e];
       };
-      if (cells.has(i)) store(cells.in(epilogue.gated, i), Vec<T, kVecSize>::of(gated).bits);
+      if (cells.has(i)) store(out(i), Vec<T, kVecSize>::of(gated).bits);
     }
   });
 }
@@ -58,6 +64,9 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
   using Elements = Vec<T, kVecSize>;
   static_assert(GateProductBackward::kDotColumns == kPanelSide);
   const GateProductBackward& epilogue = job.epilogue;
+  const auto product = cells.template in<2>(epilogue.product);
+  const auto product_grad = cells.template in<2>(epilogue.product_grad);
+  const auto gated_out = cells.in(epilogue.gated);
   Elements gates[kRows] = {}, ups[kRows] = {};
   int keys[kRows];
   float weights[kRows], dots[kRows] = {};
@@ -65,8 +74,8 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
   for (int i = 0; i < kRows; ++i) {
     keys[i] = cells.has_row(i) ? job.groups.source[cells.row(i)] : -1;
     if (!cells.has(i)) continue;
-    gates[i] = {load<uint4, /*kStreams=*/true>(cells.in(epilogue.product, i, 0, 2))};
-    ups[i] = {load<uint4, /*kStreams=*/true>(cells.in(epilogue.product, i, 1, 2))};
+    gates[i] = {load<uint4, /*kStreams=*/true>(product(i, 0))};
+    ups[i] = {load<uint4, /*kStreams=*/true>(product(i, 1))};
   }
 #pragma unroll
   for (int i = 0; i < kRows; ++i)
@@ -88,10 +97,10 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
       }
       const auto rounded = [&](int r) { return Elements::of([&](int e) { return results[r][e]; }).bits; };
       if (epilogue.product_grad) {
-        store(cells.in(epilogue.product_grad, i, 0, 2), rounded(0));
-        store(cells.in(epilogue.product_grad, i, 1, 2), rounded(1));
+        store(product_grad(i, 0), rounded(0));
+        store(product_grad(i, 1), rounded(1));
       }
-      if (epilogue.gated) store(cells.in(epilogue.gated, i), rounded(2));
+      if (epilogue.gated) store(gated_out(i), rounded(2));
     }
   });
 
@@ -121,7 +130,8 @@ class Drain {
     row_ = row + (job_.is_outer() ? int64_t(tile.group) * tile.m.end : 0);
     rows_left_ = tile.m.end - row;
     column_ = tile.n;
-    step_ = rows_left_ > 0 ? 0 : kSteps;
+    step_ =
+        __any_sync(kFullWarp, rows_left_ > 0) ? 0 : kSteps;  // by a vote, so that it is known to be uniform
   }
 
   __device__ bool is_empty() const { return step_ == kSteps; }

@@ -63,12 +63,15 @@ struct Cursor {
   __device__ int parity() const { return count / kStages % 2; }
 };
 
+enum class Gathered { kNone, kA, kB };
+
 // A warp's part in loading a tile by TMA. Issuing a load is slow, so each warp has its own: a panel of `b` if
 // the block fetches that, and else or as well a panel of `a`. With the gathers, every warp has some part in
 // every stage, so none can fall a lap behind.
-template <bool kIsAKMajor, bool kIsBKMajor, class Epilogue>
+template <bool kIsAKMajor, bool kIsBKMajor, Gathered kGathered, class Epilogue>
 __device__ void load_boxes(const Params<Epilogue>& params, const Tile& tile, int k, int warp, Stage& stage,
                            Barrier& full) {
+  constexpr bool kLoadsA = kGathered != Gathered::kA, kLoadsB = kGathered != Gathered::kB;
   constexpr int kPerPart = kBPanels / Epilogue::kParts;
   const auto& job = params.job;
   const int row = params.first_row(tile, warp / 2),
@@ -76,16 +79,12 @@ __device__ void load_boxes(const Params<Epilogue>& params, const Tile& tile, int
   const int3 a_box = box_at<!kIsAKMajor, kIsAKMajor>(job.a, tile, row, k),
              b_box = box_at<!kIsAKMajor, kIsBKMajor>(job.b, tile, column, k);
   if (!elect_one()) return;
-  if (!job.b.is_gathered && (warp & (params.cluster_size - 1)) == params.rank())
+  if (kLoadsB && (warp & (params.cluster_size - 1)) == params.rank())
     load_box(shared_address(stage.b[warp]), params.b, b_box, full, params.cluster_size);
-  if (!job.a.is_gathered && warp % 2 != params.rank())
+  if (kLoadsA && warp % 2 != params.rank())
     load_box(shared_address(stage.a[warp / 2]), params.a, a_box, full, 1);
-  if (warp == 0)
-    full.arrive_expecting((job.a.is_gathered ? 0 : sizeof(stage.a)) +
-                          (job.b.is_gathered ? 0 : sizeof(stage.b)));
+  if (warp == 0) full.arrive_expecting(kLoadsA * sizeof(stage.a) + kLoadsB * sizeof(stage.b));
 }
-
-enum class Gathered { kNone, kA, kB };
 
 // Some steps before a tile ends, the next one is drawn. Later it is found, and its first rows are looked up.
 constexpr int kDrawSteps = 6, kFindSteps = 4;
@@ -124,11 +123,11 @@ __device__ void fill_stages(const Params<Epilogue>& params, Shared& shared) {
         Stage& stage = shared.stages[cursor.stage()];
         Barrier& full = shared.full[cursor.stage()];
         shared.empty[cursor.stage()].wait(cursor.parity() ^ 1);
+        load_boxes<kIsAKMajor, kIsBKMajor, kGathered>(params, tile, k, warp, stage, full);
         if constexpr (kGathered != Gathered::kNone) {
           copier.copy_stage(shared_address(kGathersB ? stage.b[0] : stage.a[0]));
           full.arrive_after_copies();
         }
-        load_boxes<kIsAKMajor, kIsBKMajor>(params, tile, k, warp, stage, full);
       }
     };
     if constexpr (!kIsOuter) {
@@ -184,7 +183,8 @@ __device__ void consume(const Params<Epilogue>& params, Shared& shared) {
   for (Tile tile; schedule.find(job, tickets.number(), tile); tickets.advance</*kHasDrawn=*/false>()) {
     const int steps = tile.steps();
     const int first_row = params.first_row(tile, panel), row = first_row + warp % 4 * kWarpRows;
-    if (first_row >= tile.m.end) {
+    // All lanes agree. A vote tells the compiler so, and the loop below then counts in uniform registers.
+    if (__all_sync(kFullWarp, first_row >= tile.m.end)) {
       MMOPS_KEEP_LOOP
       for (int step = 0; step < steps; ++step, ++cursor.count) {
         shared.full[cursor.stage()].wait(cursor.parity());
@@ -210,7 +210,8 @@ __device__ void consume(const Params<Epilogue>& params, Shared& shared) {
       commit_products();
       wait_for_products<1>();
       if (step > 0) release({cursor.count - 1});
-      if (kOverlaps && !drain.is_empty()) drain.step();
+      // The warpgroups take turns, so that one of them keeps the tensor cores busy.
+      if (kOverlaps && step % 2 == panel && !drain.is_empty()) drain.step();
       if constexpr (kIsBackward)
         if (step == max(steps - kPrefetchSteps, 0)) prefetch_inputs(job, tile, row);
     }

@@ -39,11 +39,10 @@ class Tickets {
     int* entry = &board_.numbers[taken_++ % TicketBoard::kEntries];
     if (kHasDrawn && is_drawer())
       for (int block = 0; block < cluster_size_; ++block) hopper::raise_in(block, entry, clusters + drawn_);
-    __syncwarp();
-    int posted = 0;
-    if (threadIdx.x % kWarpSize == 0)
-      while ((posted = atomicOr(entry, 0)) <= number_) __nanosleep(20);
-    number_ = __shfl_sync(kFullWarp, posted, 0);
+    const auto posted = [&] {
+      return __shfl_sync(kFullWarp, threadIdx.x % kWarpSize == 0 ? atomicOr(entry, 0) : 0, 0);
+    };
+    for (const int last = number_; (number_ = posted()) <= last;) __nanosleep(20);
   }
 
  private:

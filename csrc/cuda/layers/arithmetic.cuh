@@ -12,8 +12,13 @@ struct Math {
   using Real = Accumulator<T>;
 
   __device__ static Real exp(Real x) {
-    if constexpr (sizeof(T) == 2) return __expf(x);
-    return ::exp(x);
+    if constexpr (sizeof(T) == 2) {
+      // `__expf` less its three instructions for subnormal results.
+      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * float(M_LOG2E)));
+      return x;
+    } else {
+      return ::exp(x);
+    }
   }
   __device__ static Real reciprocal(Real x) {
     if constexpr (sizeof(T) == 2) return __fdividef(1, x);
