@@ -312,6 +312,17 @@ def test_softmax_of_any_skew_against_float64(device, lengths, start, row, dtype,
     torch.testing.assert_close(ours.grad.cpu().double(), exact.grad, rtol=2 * eps, atol=10 * eps)
 
 
+@pytest.mark.parametrize("width", [33, 65])
+def test_softmax_of_enough_rows_for_longer_chunks(cuda, width):
+    """The chunks are of 128 rows at the first width, and of 256 at the second."""
+    lengths = torch.tensor([0, 1, 64, 127, 128, 129, 255, 256, 257, 511, 513, 2300]).repeat(29)
+    offsets = torch.cat([torch.tensor([300]), lengths[torch.randperm(len(lengths))]]).cumsum(0)
+    x = torch.randn(int(offsets[-1]) + 301, width, requires_grad=True)
+    out, expected = mm.segment_softmax(x.to(cuda), offsets.to(cuda)).cpu(), softmax_reference(x, offsets)
+    torch.testing.assert_close(out, expected, rtol=1e-5, atol=0)
+    torch.testing.assert_close(*(gradients([y], [x]) for y in (out, expected)))
+
+
 @pytest.mark.parametrize("length", [3, 700])
 def test_softmax_of_what_is_not_finite_is_pytorchs(device, length):
     x = torch.randn(2 * length, 4)
@@ -427,6 +438,16 @@ def test_with_a_plan_backward_does_not_sort(reduce, device):
     (planned, sorts), (expected, sorts_without) = gradient(plan), gradient(None)
     torch.testing.assert_close(planned, expected)
     assert sorts_without and not sorts
+
+
+def test_a_wrong_slot_is_a_fault_of_the_backward(device):
+    x, plan = (
+        torch.ones(5, 2, device=device, requires_grad=True),
+        mm.route_plan(ints([1, 0, 1, -1, 0], device), 2),
+    )
+    plan.slot[2] = 5
+    out = mm.segment_reduce(x, plan.offsets, plan.source, plan=plan)
+    assert "slot 5 is out of range" in fault_of(out.sum().backward)
 
 
 @pytest.mark.parametrize("duplicates", [0, 1, 60, 5000])

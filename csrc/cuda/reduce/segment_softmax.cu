@@ -10,11 +10,23 @@
 namespace mmops::cuda {
 namespace {
 
-constexpr int kThreads = 128;
+// A block lasts as long as its longest segment, so those of the first pass are small.
+constexpr int kFirstThreads = 32, kThreads = 128;
 constexpr int kLoadsInFlight = 8;
 
-// Half the reducer's chunk. A thread goes down its rows alone, so long tasks leave too few threads.
-constexpr int kLength = kChunk / 2;
+// A thread of the first pass goes down its rows alone, so the longest task must be short beside the whole
+// call. Within that, longer chunks leave fewer rows to the second pass and fewer pieces to merge: on 256 MB
+// of skewed segments, 256 rows are 9% faster than 64 and 14% faster than 512.
+constexpr int kLeastLength = 64, kMostLength = 256, kLeastChunkThreads = 1 << 15;
+
+int chunk_length(int64_t vectors) {
+  int length = kMostLength;
+  while (length > kLeastLength && vectors / length < kLeastChunkThreads) length /= 2;
+  return length;
+}
+
+// The second pass has nothing to carry down the rows, and gives each task about this many.
+constexpr int kShareRows = 16;
 
 // One thread's kSize columns, with their states.
 template <class T, int kSize, bool kIsBackward>
@@ -116,14 +128,38 @@ struct Params {
   Faults faults;
 };
 
-// The chunks come first among the tasks, and the second pass has no others.
+// The second pass, in which several tasks share each chunk. Returns the rows to write, and sets their states.
+template <class T, int kSize, bool kIsBackward>
+__device__ Span take_share(const Params<Accumulator<T>>& params, int64_t task, int64_t column,
+                           Columns<T, kSize, kIsBackward>& columns) {
+  const Offsets& segments = params.job.segments;
+  const Chunks& chunks = params.partials.chunks;
+  const int shares = chunks.length / kShareRows;
+  const int64_t chunk = task >> (__ffs(shares) - 1);
+  if (chunk >= chunks.count) return {};
+  const Span own{task * kShareRows, min((task + 1) * kShareRows, segments.entries)};
+  if (*params.is_faulty) return columns.clear(own), Span{};
+  columns.clear({own.begin, min(own.end, segments.offsets[0])});
+  columns.clear({max(own.begin, segments.offsets[segments.segments]), own.end});
+
+  const Segment segment = params.partials.segment(chunk);
+  if (segment.target < 0) return {};
+  for (int i = 0; i < kSize; ++i)
+    columns.states[i] = params.partials.at(chunks.of_segment(segment.span).end - 1, column + i);
+  const Span piece = chunks.part_of(segment.span, chunk);
+  const auto start = [&](int share) { return piece.begin + int(piece.size()) * share / shares; };
+  const int share = task - chunk * shares;
+  return {start(share), start(share + 1)};
+}
+
+// Among the tasks of the first pass, the chunks come first.
 template <class T, int kSize, bool kIsBackward>
 __global__ void __launch_bounds__(kThreads, kMinBlocks)
     softmax_kernel(const __grid_constant__ Params<Accumulator<T>> params, bool is_first_pass) {
   const auto& [job, partials, row_threads, is_faulty, faults] = params;
   const Offsets& segments = job.segments;
   const Chunks& chunks = partials.chunks;
-  const int64_t item = int64_t(blockIdx.x) * kThreads + threadIdx.x, task = row_threads.div(item);
+  const int64_t item = int64_t(blockIdx.x) * blockDim.x + threadIdx.x, task = row_threads.div(item);
   const int64_t column = (item - task * row_threads.divisor()) * kSize;
   Columns<T, kSize, kIsBackward> columns(job, column);
   const bool is_chunk = task < chunks.count;
@@ -131,16 +167,7 @@ __global__ void __launch_bounds__(kThreads, kMinBlocks)
 
   pdl_wait();
   if (!is_first_pass) {
-    if (!is_chunk) return;
-    const Span own{task * chunks.length, min((task + 1) * chunks.length, segments.entries)};
-    if (*is_faulty) return columns.clear(own);
-    columns.clear({own.begin, min(own.end, segments.offsets[0])});
-    columns.clear({max(own.begin, segments.offsets[segments.segments]), own.end});
-    const Segment segment = partials.segment(task);
-    if (segment.target < 0) return;
-    span = chunks.part_of(segment.span, task);
-    for (int i = 0; i < kSize; ++i)
-      columns.states[i] = partials.at(chunks.of_segment(segment.span).end - 1, column + i);
+    span = take_share(params, task, column, columns);
   } else if (is_chunk) {
     const Chunks::Piece piece = chunks.piece(segments, task, faults);
     if (column == 0) partials.record(task, piece);
@@ -164,19 +191,22 @@ template <class T, int kSize>
 void run_passes(const SegmentSoftmax& job, const Context& context) {
   using Real = Accumulator<T>;
   const int64_t columns = job.row_bytes / sizeof(T), row_threads = columns / kSize;
-  const Chunks chunks{kLength, ceil_div(job.segments.entries, kLength)};
-  const int64_t items = (chunks.count + job.segments.segments) * row_threads;
+  const int length = chunk_length(job.segments.entries * row_threads);
+  const Chunks chunks{length, ceil_div(job.segments.entries, length)};
+  const int64_t items = (chunks.count + job.segments.segments) * row_threads,
+                second_items = chunks.count * (length / kShareRows) * row_threads;
   const Span kept{0, chunks.count > 1 ? columns : 0};  // in one chunk no segment is long
-  Params<Real> params{job, {chunks, kept}, {row_threads, items + kThreads}, nullptr, context.faults};
+  Params<Real> params{
+      job, {chunks, kept}, {row_threads, max(items, second_items) + kThreads}, nullptr, context.faults};
   const auto strips = context.scratch(params.partials.bytes()), flag = context.scratch(sizeof(int));
   params.partials.strips = static_cast<Strip<LogSumExp<Real>>*>(strips.get());
   params.is_faulty = static_cast<int*>(flag.get());
   context.check_launch(cudaMemsetAsync(flag.get(), 0, sizeof(int), context.stream));
 
   const auto kernel = job.grad ? softmax_kernel<T, kSize, true> : softmax_kernel<T, kSize, false>;
-  launch(kernel, {ceil_div(items, kThreads), kThreads}, context, params, true);
+  launch(kernel, {ceil_div(items, kFirstThreads), kFirstThreads}, context, params, true);
   merge_partials::run</*kFinishes=*/false>({}, LogSumExp<Real>({}), params.partials, context);
-  launch(kernel, {ceil_div(chunks.count * row_threads, kThreads), kThreads}, context, params, false);
+  launch(kernel, {ceil_div(second_items, kThreads), kThreads}, context, params, false);
 }
 
 }  // namespace
