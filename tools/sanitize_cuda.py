@@ -39,8 +39,10 @@ def is_clean(sanitizer: str, tool: str, pytest_args: list[str]) -> bool:
     options = ["--target-processes", "all", "--error-exitcode", "1", "--show-backtrace", "device"]
     command = [sanitizer, "--tool", tool, *options, *TOOLS[tool], *PYTEST, *pytest_args]
     command += WIDE_PRODUCTS * (tool != "memcheck")
+    env = os.environ | {"PYTHONUNBUFFERED": "1"}
     # The caching allocator would hide an overrun in its own blocks, and reuse memory that has been written.
-    env = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONUNBUFFERED": "1"}
+    if tool != "racecheck":  # which sees only shared memory
+        env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
     has_reports = False  # racecheck calls some hazards warnings
     with subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:

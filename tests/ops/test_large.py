@@ -29,6 +29,17 @@ def near(request):
     return lambda width: (limit - 1) // width if side < 0 else limit // width + 3
 
 
+def needs_gb(gb, device):
+    """Past what all the others need."""
+    if device == "cpu" or torch.cuda.mem_get_info()[0] < gb * 1e9:
+        pytest.skip(f"needs a GPU with {gb} GB")
+
+
+def assert_near(actual, expected):
+    for got, want in zip(actual, expected, strict=True):
+        assert (got - want).float().norm() < 0.01 * want.float().norm()
+
+
 def ramp(device, *shape):
     """Bytes with a prime period, so that an offset that wraps at a power of two reads the wrong one."""
     count, period = math.prod(shape), torch.arange(251, device=device).to(torch.int8).repeat(4096)
@@ -193,3 +204,61 @@ def test_segment_softmax(device, near):
 def test_positions_past_2_to_the_32_bytes(device):
     grids = torch.tensor([[1, 16384, 16384], [1, 4, 6]], device=device)
     assert torch.equal(mm.patch_positions(grids)[-24:], mm.patch_positions(grids[1:]))
+
+
+def test_interpolation_past_2_to_the_32_elements(cuda):
+    needs_gb(53, cuda)
+    grids = torch.tensor([[1, 32768, 32768], [1, 4, 6]], device=cuda)
+    for got, want in zip(mm.patch_interpolation(grids, 5), mm.patch_interpolation(grids[1:], 5), strict=True):
+        assert torch.equal(got[-24:], want)
+
+
+@pytest.mark.parametrize("bits", [31, 32])
+@pytest.mark.parametrize("tokens", [8, 1000], ids=["decoding", "training"])
+def test_the_last_expert(bits, tokens, device):
+    if bits == 32 or tokens > 8:
+        needs_gb(28, device)
+    experts, side = 2 ** (bits - 25) + 2, 4096
+    gate_up, down = (
+        torch.zeros(experts, rows, side, dtype=torch.bfloat16, device=device) for rows in (2 * side, side)
+    )
+    gate_up[-1].normal_(std=0.02), down[-1].normal_(std=0.02)
+    x = torch.randn(tokens, side, dtype=torch.bfloat16, device=device)
+
+    def step(key, gate_up, down):
+        plan = mm.route_plan(torch.full((tokens,), key, device=device), len(down))
+        out = mm.grouped_mlp(x, plan, None, gate_up.requires_grad_(), down)
+        return out, torch.autograd.grad(out.sum(), gate_up)[0][-1].clone()
+
+    assert gate_up.numel() > 2**bits
+    assert_near(step(experts - 1, gate_up, down), step(0, gate_up[-1:].detach(), down[-1:]))
+
+
+def loss_and_gradients(x, weight, target):
+    loss = mm.linear_cross_entropy(x.requires_grad_(), weight.requires_grad_(), target, reduction="sum")
+    return loss, *torch.autograd.grad(loss, (x, weight))
+
+
+def test_a_loss_on_many_tokens(cuda, near):
+    """Only the first and the last have a target."""
+    needs_gb(36, cuda)
+    few, weight = (torch.randn(n, WIDTH, device=cuda).bfloat16() / 8 for n in (2, 8))
+    x, target = few.new_zeros(near(WIDTH), WIDTH), torch.full((near(WIDTH),), -100, device=cuda)
+    ends = slice(None, None, len(x) - 1)
+    x[ends], target[ends] = few, torch.tensor([3, 5], device=cuda)
+    loss, x_grad, weight_grad = loss_and_gradients(x, weight, target)
+    assert_near((loss, x_grad[ends], weight_grad), loss_and_gradients(few, weight, target[ends]))
+
+
+@pytest.mark.parametrize("shape", [(2, WIDTH), (WIDTH, 8)], ids=["large-weight", "many-logits"])
+def test_a_loss_over_many_classes(shape, cuda, near):
+    """Only the first and the last have a chance."""
+    needs_gb(20, cuda)
+    x, few = (torch.rand(n, shape[1], device=cuda).bfloat16() / 8 for n in (shape[0], 2))
+    weight, target = few.new_zeros(near(WIDTH), shape[1]), torch.arange(len(x), device=cuda) % 2
+    ends = slice(None, None, len(weight) - 1)
+    x[:, 0], weight[:, 0], few[:, 0] = 1, -200, 0
+    few[0] *= -1 / 16
+    weight[ends] = few
+    loss, x_grad, weight_grad = loss_and_gradients(x, weight, target * ends.step)
+    assert_near((loss, x_grad, weight_grad[ends]), loss_and_gradients(x, few, target))
