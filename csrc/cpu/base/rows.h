@@ -17,9 +17,9 @@
 #define MMOPS_VECTORIZED
 #endif
 
-// And for AVX-512, for a loop that its arithmetic bounds.
+// And with fused multiply-adds, and for AVX-512, for a loop that its arithmetic bounds.
 #if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
-#define MMOPS_WIDELY_VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "avx2", "default")))
+#define MMOPS_WIDELY_VECTORIZED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
 #define MMOPS_WIDELY_VECTORIZED MMOPS_VECTORIZED
 #endif
