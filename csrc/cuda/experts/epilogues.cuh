@@ -130,8 +130,8 @@ class Drain {
     row_ = row + (job_.is_outer() ? int64_t(tile.group) * tile.m.end : 0);
     rows_left_ = tile.m.end - row;
     column_ = tile.n;
-    step_ =
-        __any_sync(kFullWarp, rows_left_ > 0) ? 0 : kSteps;  // by a vote, so that it is known to be uniform
+    // A vote, so that the compiler knows the steps to be the same in all lanes.
+    step_ = __any_sync(kFullWarp, rows_left_ > 0) ? 0 : kSteps;
   }
 
   __device__ bool is_empty() const { return step_ == kSteps; }
