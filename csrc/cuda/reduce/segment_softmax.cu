@@ -10,13 +10,14 @@
 namespace mmops::cuda {
 namespace {
 
-// A block lasts as long as its longest segment, so those of the first pass are small.
-constexpr int kFirstThreads = 32, kThreads = 128;
+// A block of the first pass lasts as long as its longest segment. Smaller ones gain 2% under skew.
+constexpr int kFirstThreads = 64, kThreads = 128;
 constexpr int kLoadsInFlight = 8;
 
 // A thread of the first pass goes down its rows alone, so the longest task must be short beside the whole
-// call. Within that, longer chunks leave fewer rows to the second pass and fewer pieces to merge: on 256 MB
-// of skewed segments, 256 rows are 9% faster than 64 and 14% faster than 512.
+// call. Within that, longer chunks leave fewer rows to the second pass and fewer pieces to merge. On 256 MB,
+// 256 rows gain up to a tenth over 128, but lose as much where a few segments of that length lie among short
+// ones.
 constexpr int kLeastLength = 64, kMostLength = 256, kLeastChunkThreads = 1 << 15;
 
 int chunk_length(int64_t vectors) {
