@@ -51,15 +51,26 @@ def exactly(*args):
     )
 
 
+def beside_stock_and_float64(args):
+    return zip(*(results(f, args) for f in (mm.grouped_mlp, as_stock, exactly)), strict=True)
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 @pytest.mark.parametrize("keys", KEYS)
 def test_bfloat16_is_as_near_float64_as_stock(keys, is_transposed, device, deterministic):
     """Under deterministic algorithms, new memory is full of NaN."""
     args = sample(KEYS[keys](), device, torch.bfloat16, is_transposed)
-    for ours, stock, exact in zip(
-        *(results(f, args) for f in (mm.grouped_mlp, as_stock, exactly)), strict=True
-    ):
+    for ours, stock, exact in beside_stock_and_float64(args):
         assert (ours - exact).norm() <= (stock - exact).norm()
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("experts", [1, EXPERTS])
+def test_a_token_may_choose_an_expert_twice(experts, is_transposed, deterministic):
+    """The error may then be a little above stock's. test_grouped_gemm.py has the cases for CUDA."""
+    args = sample(torch.randint(experts, (TOKENS, 2)), "cpu", torch.bfloat16, is_transposed)
+    for ours, stock, exact in beside_stock_and_float64(args):
+        assert (ours - exact).norm() <= 1.1 * (stock - exact).norm()
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
