@@ -1,6 +1,7 @@
 """Compiles csrc/ against the installed torch: with CUDA if that is a CUDA build and a toolkit is there."""
 
 import copy
+import hashlib
 import json
 import os
 import re
@@ -75,6 +76,12 @@ TOOLKIT = None if SANITIZE else find_toolkit()
 
 def files(*patterns: str) -> list[str]:
     return [str(path) for pattern in patterns for path in sorted(Path("csrc").glob(pattern))]
+
+
+def source_digest() -> str:
+    """Of all that decides how an op is traced. Builds of one source agree on it, wherever they are made."""
+    sources = [*Path("csrc").rglob("*.*"), *Path("torch_mmops").glob("*.py")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:16]
 
 
 def extension() -> Extension:
@@ -180,6 +187,7 @@ class Build(cpp_extension.BuildExtension.with_options(no_python_abi_suffix=True)
             "torch": str(torch.__version__),
             "cuda": TOOLKIT and torch.version.cuda,
             "python": sys.implementation.cache_tag,
+            "source": source_digest(),
         }
         Path(self.get_ext_fullpath("torch_mmops._C")).with_name("_build.json").write_text(json.dumps(record))
 

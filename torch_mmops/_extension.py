@@ -4,7 +4,7 @@ import json
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import torch
 
@@ -16,11 +16,12 @@ _REBUILD = (
 
 
 class Build(TypedDict):
-    """What the library was compiled against. `cuda` is None in a build for the CPU alone."""
+    """What the library was compiled from and against. `cuda` is None in a build for the CPU alone."""
 
     torch: str
     cuda: str | None
     python: str
+    source: str  # a digest
 
 
 def _release(version: str | None, parts: int) -> list[str]:
@@ -40,7 +41,9 @@ def _load() -> Build:
             f"torch_mmops was compiled for torch {build['torch']}, but this is torch {torch.__version__}. "
             + _REBUILD
         )
-    if build.get("python") != sys.implementation.cache_tag:
+    if build.keys() != Build.__annotations__.keys():
+        raise ImportError(f"torch_mmops was compiled from another version of its source. {_REBUILD}")
+    if build["python"] != sys.implementation.cache_tag:
         raise ImportError(f"torch_mmops was compiled for another release of Python. {_REBUILD}")
     torch.ops.load_library(str(_HERE / "_C.so"))
     return build
@@ -61,5 +64,18 @@ def _shorten_calls() -> None:
             op.__class__ = type(cls.__name__, (cls,), namespace)
 
 
+def _tag_compile_caches(source: str) -> None:
+    """torch.compile's caches outlive an upgrade, and their keys know our ops only by name.
+
+    An entry holds their derivatives, decompositions and strides as the build that traced them had them.
+    See https://github.com/pytorch/pytorch/issues/144344.
+    """
+    config: Any = torch.compiler.config
+    config.cache_key_tag = f"{config.cache_key_tag}+mmops.{source}"
+    # In torch 2.13 a setting holds only in the thread that made it. The others fall back on this.
+    config._config["cache_key_tag"].env_value_default = config.cache_key_tag
+
+
 BUILD = _load()
 _shorten_calls()
+_tag_compile_caches(BUILD["source"])

@@ -58,6 +58,19 @@ def test_without_ninja_a_library_for_another_torch_is_not_kept(run_setup, monkey
     assert library.read_bytes().startswith(b"\x7fELF")
 
 
+def test_the_digest_follows_the_source_alone(run_setup, tmp_path, monkeypatch):
+    digest = run_setup("--name")["source_digest"]
+    Path("torch_mmops").mkdir()
+    seen = [digest()]
+    for name in "csrc/ops/core/empty.cpp", "csrc/ops/core/precompiled.h", "torch_mmops/rules.py":
+        Path(name).write_text("changed")
+        seen.append(digest())
+    assert len(set(seen)) == len(seen)
+    monkeypatch.chdir(shutil.copytree(tmp_path, tmp_path / "elsewhere"))
+    Path("torch_mmops/_build.json").write_text("{}")
+    assert digest() == seen[-1]
+
+
 @pytest.mark.parametrize(("release", "torchs"), [("12.8", "13.0"), ("13.0", "12.6"), ("12.0", "12.6")])
 def test_a_toolkit_of_the_wrong_version_is_explained(run_setup, release, torchs, tmp_path, monkeypatch):
     fake_toolkit(tmp_path / "cuda", release, torchs, monkeypatch)

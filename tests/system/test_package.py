@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from expecttest import assert_expected_inline
 
 import torch_mmops as mm
+from torch_mmops._extension import BUILD
 
 from helpers import run_python, stored_schemas
 from table import ENTRIES
@@ -94,22 +96,54 @@ def test_every_function_is_in_the_op_table_and_documented():
     )
 
 
+def run_with_build(record, folder, code, **env):
+    """`run_python`, where `torch_mmops` is a copy in `folder` with another record of its build."""
+    package = Path(shutil.copytree(Path(mm.__file__).parent, folder / "torch_mmops", dirs_exist_ok=True))
+    (package / "_build.json").write_text(json.dumps(record))
+    return run_python(f"import sys; sys.path.insert(0, {str(folder)!r})\n{textwrap.dedent(code)}", **env)
+
+
 @pytest.mark.slow
-def test_under_another_torch_the_import_says_how_to_rebuild(tmp_path):
-    package = Path(shutil.copytree(Path(mm.__file__).parent, tmp_path / "torch_mmops"))
-    (package / "_build.json").write_text(json.dumps({"torch": "2.3.0", "cuda": None}))
-    printed = run_python(
-        f"""
-        import sys
-        sys.path.insert(0, {str(tmp_path)!r})
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (BUILD | {"torch": "2.3.0"}, f"for torch 2.3.0, but this is torch {torch.__version__}"),
+        (BUILD | {"python": "cpython-39"}, "for another release of Python"),
+        ({"torch": BUILD["torch"], "cuda": None}, "from another version of its source"),
+    ],
+    ids=["torch", "python", "source"],
+)
+def test_with_a_stale_build_the_import_says_how_to_rebuild(record, cause, tmp_path):
+    code = """
         try:
             import torch_mmops
         except ImportError as error:
             print(error)
         """
-    )
-    assert f"compiled for torch 2.3.0, but this is torch {torch.__version__}" in printed
+    printed = run_with_build(record, tmp_path, code)
+    assert f"was compiled {cause}" in printed
     assert "pip install --force-reinstall" in printed
+
+
+@pytest.mark.slow
+def test_compile_reuses_no_graph_that_another_build_traced(tmp_path):
+    """It compiles in a thread, as `generate()` does under a streamer."""
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        import torch, torch_mmops
+        from torch._dynamo.utils import counters
+
+        def step():
+            x = torch.ones(2, 3, requires_grad=True)
+            torch.compile(torch_mmops.permute)(x, [1, 0]).backward(torch.ones(3, 2))
+            hits = counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+            print(torch.compiler.config.cache_key_tag, *hits)
+
+        ThreadPoolExecutor().submit(step).result()
+        """
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache"), "TORCH_COMPILE_CACHE_KEY_TAG": "mine"}
+    printed = [run_with_build(BUILD | {"source": s}, tmp_path, code, **env) for s in ("old", "new", "new")]
+    assert printed == ["mine+mmops.old 0 0\n", "mine+mmops.new 0 0\n", "mine+mmops.new 1 2\n"]
 
 
 @pytest.mark.slow
