@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
+from helpers import assert_same_bits
 from table import each_differentiable, each_entry, each_in_place
 from table.entry import Maker, data_of, gradients, of_data, with_grad
 
@@ -74,6 +75,24 @@ def test_only_written_arguments_get_a_new_version(entry, device):
     ]
     entry.run(args)
     assert all((tensor._version > version) == written for tensor, version, written in tensors)
+
+
+@each_differentiable
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_backward_overwrites_nothing(entry, device, dtype):
+    """Autograd may share a gradient or run again, and a kernel's write would leave the version as it was."""
+    args = with_grad(entry.sample(Maker(device, dtype, n=40, row=(64,))))
+    inputs = list(filter(torch.is_tensor, tree_leaves(args)))
+    before = [tensor.clone() for tensor in inputs]
+    outputs = entry.pure_data(*args)
+    upstream = [torch.randn_like(out) for out in outputs]
+    before += [tensor.clone() for tensor in (*outputs, *upstream)]
+    first, second = (
+        torch.autograd.grad(outputs, data_of(args), upstream, retain_graph=True, materialize_grads=True)
+        for _ in range(2)
+    )
+    for got, want in zip((*inputs, *outputs, *upstream, *second), (*before, *first), strict=True):
+        assert_same_bits(got, want)
 
 
 @each_in_place

@@ -72,18 +72,6 @@ def test_rms_norm_of_large_and_zero_rows(device):
     assert all(grad.isfinite().all() for grad in grads)
 
 
-@pytest.mark.parametrize("function", [mm.rms_norm, mm.gated_activation, lambda x: mm.rotary(x, x[0], x[1])])
-def test_a_shared_gradient_is_not_overwritten(device, function):
-    x = torch.randn(4, 64, device=device, requires_grad=True)
-    out = function(x)
-    y, upstream = torch.zeros_like(out, requires_grad=True), torch.randn_like(out)
-    before, total = upstream.clone(), out + y
-    first, second = (torch.autograd.grad(total, [x, y], upstream, retain_graph=True) for _ in range(2))
-    assert (
-        torch.equal(first[0], second[0]) and torch.equal(first[1], before) and torch.equal(upstream, before)
-    )
-
-
 def test_a_weights_gradient_does_not_depend_on_the_threads():
     args, grads = (torch.randn(3000, 96), torch.randn(96)), []
     for threads in 1, 2, 3:
