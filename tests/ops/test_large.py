@@ -7,6 +7,9 @@ import torch
 
 import torch_mmops as mm
 
+from table.entry import with_grad
+from table.experts import mlp_reference
+
 pytestmark = pytest.mark.large
 
 WIDTH = 4112  # aligned, but no power of two: a row straddles each limit
@@ -217,21 +220,30 @@ def test_interpolation_past_2_to_the_32_elements(cuda):
 @pytest.mark.parametrize("tokens", [8, 1000], ids=["decoding", "training"])
 def test_the_last_expert(bits, tokens, device):
     if bits == 32 or tokens > 8:
-        needs_gb(28, device)
+        needs_gb(32, device)
     experts, side = 2 ** (bits - 25) + 2, 4096
     gate_up, down = (
         torch.zeros(experts, rows, side, dtype=torch.bfloat16, device=device) for rows in (2 * side, side)
     )
     gate_up[-1].normal_(std=0.02), down[-1].normal_(std=0.02)
-    x = torch.randn(tokens, side, dtype=torch.bfloat16, device=device)
+    x, upstream = torch.randn(2, tokens, side, dtype=torch.bfloat16, device=device)
 
-    def step(key, gate_up, down):
-        plan = mm.route_plan(torch.full((tokens,), key, device=device), len(down))
-        out = mm.grouped_mlp(x, plan, None, gate_up.requires_grad_(), down)
-        return out, torch.autograd.grad(out.sum(), gate_up)[0][-1].clone()
+    def step(function, *data):
+        x, gate_up, down = data = with_grad(data)
+        plan = mm.route_plan(torch.full((tokens,), len(down) - 1, device=device), len(down))
+        out = function(x, plan, None, gate_up, down)
+        x_grad, *grads = torch.autograd.grad(out, data, upstream.to(out.dtype))
+        return out.detach(), x_grad, *(grad[-1].clone() for grad in grads)
 
     assert gate_up.numel() > 2**bits
-    assert_near(step(experts - 1, gate_up, down), step(0, gate_up[-1:].detach(), down[-1:]))
+    alone = x, gate_up[-1:], down[-1:]
+    results = (
+        step(mm.grouped_mlp, x, gate_up, down),
+        step(mlp_reference, *alone),  # which rounds as stock does
+        step(mlp_reference, *(tensor.double() for tensor in alone)),
+    )
+    for ours, stock, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() <= (stock - exact).norm()
 
 
 def loss_and_gradients(x, weight, target):
