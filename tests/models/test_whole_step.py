@@ -304,15 +304,14 @@ def test_a_second_call_applies_its_own_arguments():
         patch(model, skip=["norms"])
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe"])
+@each_model
 def test_a_hundred_steps_follow_stocks_loss_curve(name, device):
     data, curves = (
         [batches.build(name, ROWS[rows], device) for rows in ("right-padding", "a-row-of-text")],
         [],
     )
-    for model in stock_and_patched(
-        name, device, text={"num_hidden_layers": 2, "num_experts_per_tok": 8}, **BOTH
-    ):
+    every_expert = {"num_experts_per_tok": 8, "moe_k": 8}  # so that rounding cannot tip a router
+    for model in stock_and_patched(name, device, text={"num_hidden_layers": 2, **every_expert}, **BOTH):
         optimizer, losses = torch.optim.AdamW(model.train().parameters(), lr=5e-4, eps=1e-5, fused=True), []
         for step in range(100):
             losses.append(model(**data[step % 2], use_cache=False).loss)
