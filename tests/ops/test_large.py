@@ -209,6 +209,29 @@ def test_positions_past_2_to_the_32_bytes(device):
     assert torch.equal(mm.patch_positions(grids)[-24:], mm.patch_positions(grids[1:]))
 
 
+def test_nearly_2_to_the_31_patches(cuda):
+    needs_gb(36, cuda)
+    grids, before = torch.tensor([[1, 32768, 65534], [1, 4, 6]], device=cuda), 32768 * 65534
+    assert torch.equal(mm.patch_positions(grids)[-24:], mm.patch_positions(grids[1:]))
+    for got, want in zip(*(mm.window_order(g, 3, merge_size=1) for g in (grids, grids[1:])), strict=True):
+        assert torch.equal(got[-len(want) :], before + want)
+
+
+def test_nearly_2_to_the_31_frames(cuda):
+    offsets = mm.frame_offsets(torch.tensor([65535, 1, 1], device=cuda).expand(32768, 3))
+    assert_equal(offsets, torch.arange(32768 * 65535 + 1, dtype=torch.int32, device=cuda))
+
+
+def test_mrope_past_2_to_the_32_elements(cuda):
+    needs_gb(75, cuda)
+    rows, types = 22_000, torch.zeros(1, 65536, dtype=torch.int8, device=cuda)
+    types[0, -10:-4], grid = 1, torch.tensor([[1, 4, 6]], device=cuda)
+    positions, deltas = mm.mrope_positions(types.expand(rows, -1), grid.expand(rows, 3))
+    one_row, delta = mm.mrope_positions(types, grid)
+    assert positions.numel() > 2**32
+    assert (positions == one_row).all() and (deltas == delta).all()
+
+
 def test_interpolation_past_2_to_the_32_elements(cuda):
     needs_gb(53, cuda)
     grids = torch.tensor([[1, 32768, 32768], [1, 4, 6]], device=cuda)

@@ -249,6 +249,22 @@ def test_errors():
         assert expected in message_of(call)
 
 
+def test_each_backward_is_one_op(device):
+    x = torch.randn(5, 16, dtype=torch.bfloat16, device=device)
+    for function, args in (
+        (lambda q: mm.rotary(q, x.cos(), x.sin()), [x]),
+        (mm.rms_norm, [x, x[0]]),
+        (mm.gated_activation, [x, x]),
+        (mm.gated_activation, [x]),
+        (lambda logits: mm.segment_softmax(logits, torch.tensor([0, 2, 5], device=device)), [x]),
+    ):
+        out = function(*(args := with_grad(args)))
+        upstream = torch.ones_like(out)
+        with OpNames() as seen:
+            torch.autograd.grad(out, args, upstream)
+        assert [name.split("::")[0] for name in seen.counts.elements() if name != "aten::detach"] == ["mmops"]
+
+
 @pytest.mark.parametrize("is_wanted", [False, True])
 def test_a_weights_gradient_is_computed_only_if_it_is_wanted(is_wanted, device):
     class Sizes(TorchDispatchMode):
