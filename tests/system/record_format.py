@@ -18,18 +18,31 @@ from torch.utils._pytree import tree_leaves
 
 import torch_mmops as mm
 import torch_mmops.transformers
+from torch_mmops.transformers.patches import recipe
 
 import tiny_models
 from helpers import stored_schemas
 from table import ENTRIES
 from table.entry import Maker, data_of, gradients, of_data, with_grad
 
-PICKLED_MODELS = "ernie4_5_vl_moe", "qwen3_vl_moe", "smolvlm"
+PICKLED_MODELS = *tiny_models.NAMES, *(f"{name}+options" for name in tiny_models.GRIDDED)
 
 
-def public_parameters():
+def stock_and_patched(model, device):
+    name, _, options = model.partition("+")
+    return tiny_models.stock_and_patched(name, device, skip_padding=bool(options), skip_logits=bool(options))
+
+
+def recipes():
+    """The private functions that a pickled patch may name."""
+    modules = filter(inspect.ismodule, vars(mm.transformers).values())
+    functions = (member for module in modules for _, member in inspect.getmembers(module, inspect.isfunction))
+    return {f"{f.__module__}.{f.__name__}": f for f in functions if f.__code__ is recipe(print).__code__}
+
+
+def stored_parameters():
     """Each function's parameters, as `name` or `name=default`."""
-    functions = {name: getattr(mm, name) for name in mm.__all__}
+    functions = {name: getattr(mm, name) for name in mm.__all__} | recipes()
     functions |= {f"transformers.{name}": getattr(mm.transformers, name) for name in mm.transformers.__all__}
     return {
         name: [str(p.replace(annotation=p.empty)) for p in inspect.signature(function).parameters.values()]
@@ -83,11 +96,11 @@ def record(entry):
 
 def main(folder):
     folder.mkdir(exist_ok=True)
-    api = {"functions": public_parameters(), "schemas": stored_schemas()}
+    api = {"functions": stored_parameters(), "schemas": stored_schemas()}
     (folder / "api.json").write_text(json.dumps(api, indent=1) + "\n")
     files = {"programs.pt": saved(torch.save, {str(entry): record(entry) for entry in ENTRIES})}
     for name in PICKLED_MODELS:  # on the meta device, which keeps them small
-        files[f"{name}.pickle"] = pickle.dumps(tiny_models.stock_and_patched(name, "meta")[1])
+        files[f"{name}.pickle"] = pickle.dumps(stock_and_patched(name, "meta")[1])
     for name, content in files.items():
         (folder / f"{name}.gz").write_bytes(gzip.compress(content, mtime=0))
 

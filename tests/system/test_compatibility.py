@@ -1,4 +1,4 @@
-"""What users wrote against the first release, or stored with it, still works. record_format.py made format1/."""
+"""What users wrote against a release, or stored with it, still works. record_format.py made each format*/."""
 
 import gzip
 import io
@@ -13,31 +13,39 @@ from torch.utils._pytree import tree_leaves
 
 import tiny_models
 from helpers import needs_script, stored_schemas
-from system.record_format import PICKLED_MODELS, public_parameters
+from system.record_format import stock_and_patched, stored_parameters
 from table.entry import data_of, gradients, with_grad
 
-FOLDER = Path(__file__).parent / "format1"
-API = json.loads((FOLDER / "api.json").read_text())
+FOLDERS = sorted(Path(__file__).parent.glob("format*"))
+APIS = {folder.name: json.loads((folder / "api.json").read_text()) for folder in FOLDERS}
 
 
-def read(name):
-    return gzip.decompress((FOLDER / f"{name}.gz").read_bytes())
+def read(path):
+    return gzip.decompress(path.read_bytes())
 
 
-PROGRAMS = torch.load(io.BytesIO(read("programs.pt")), weights_only=False)
+PROGRAMS = {
+    f"{folder.name}-{name}": stored
+    for folder in FOLDERS
+    for name, stored in torch.load(io.BytesIO(read(folder / "programs.pt.gz")), weights_only=False).items()
+}
+PICKLES = [path for folder in FOLDERS for path in sorted(folder.glob("*.pickle.gz"))]
+each_api = pytest.mark.parametrize("api", APIS.values(), ids=list(APIS))
 each_program = pytest.mark.parametrize("stored", PROGRAMS.values(), ids=list(PROGRAMS))
 
 
-def test_functions_only_gain_optional_parameters():
-    functions = public_parameters()
-    for name, old in API["functions"].items():
+@each_api
+def test_functions_only_gain_optional_parameters(api):
+    functions = stored_parameters()
+    for name, old in api["functions"].items():
         assert functions[name][: len(old)] == old
         assert all("=" in parameter for parameter in functions[name][len(old) :]), name
 
 
-def test_schemas_only_gain_optional_arguments():
+@each_api
+def test_schemas_only_gain_optional_arguments(api):
     current = {schema.name: schema for schema in map(torch._C.parse_schema, stored_schemas())}
-    for old in map(torch._C.parse_schema, API["schemas"]):
+    for old in map(torch._C.parse_schema, api["schemas"]):
         assert current[old.name].is_backward_compatible_with(old), old
 
 
@@ -76,13 +84,14 @@ def test_an_exported_backward(name):
 @pytest.mark.skipif(
     not transformers.__version__.startswith("5.17."), reason="a model's pickle needs the release that made it"
 )
-@pytest.mark.parametrize("name", PICKLED_MODELS)
-def test_a_pickled_model(name):
-    stock, fresh = tiny_models.stock_and_patched(name, "cpu")
-    model = pickle.loads(read(f"{name}.pickle"))
+@pytest.mark.parametrize("path", PICKLES, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_pickled_model(path):
+    name, has_options, _ = (stem := path.name.split(".")[0]).partition("+")
+    stock, fresh = stock_and_patched(stem, "cpu")
+    model = pickle.loads(read(path))
     model.to_empty(device="cpu").tie_weights()
     for ours, theirs in zip(*([*m.parameters(), *m.buffers()] for m in (model, stock)), strict=True):
         ours.detach().copy_(theirs)
     assert tiny_models.state_of(model) == tiny_models.state_of(fresh)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    tiny_models.assert_same_step(stock, model, tiny_models.batch(name, "cpu"))
+    tiny_models.assert_same_step(fresh if has_options else stock, model, tiny_models.batch(name, "cpu"))
