@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import DynamicCache, DynamicLayer
 from transformers import modeling_flash_attention_utils as flash
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -78,6 +79,33 @@ def test_a_registered_attention_is_called(rows, monkeypatch):
     models, batch = stock_and_patched(NAME, "cpu", skip_padding=True), batches.build(NAME, ROWS[rows], "cpu")
     assert_same(*models, batch)
     assert_same(*models, {"input_ids": batch["input_ids"][:, :3]})
+
+
+@pytest.mark.parametrize("rows", ["right-padding", "no-padding"])
+@pytest.mark.parametrize("place", ["subclass", "cache", "layer", "class", "class-of-a-cache-not-given"])
+@torch.no_grad()
+def test_attention_gets_what_a_changed_cache_returns(rows, place, monkeypatch):
+    """As from one that simulates quantization."""
+
+    class Doubling(DynamicCache):
+        update = doubled(DynamicCache.update)
+
+    def logits(model):
+        cache = (Doubling if place == "subclass" else DynamicCache)(config=model.config)
+        if place in ("cache", "layer"):
+            holder = cache if place == "cache" else cache.layers[-1]
+            holder.update = doubled(holder.update)
+        out = model.eval()(**batch, past_key_values=None if "not-given" in place else cache)
+        return out.logits[batch["attention_mask"].bool()]
+
+    stock, patched = stock_and_patched(NAME, "cpu", skip_padding=True)
+    batch = prompt(batches.build(NAME, ROWS[rows], "cpu"))
+    before = assert_same(stock, patched, batch)
+    if place.startswith("class"):
+        monkeypatch.setattr(DynamicLayer, "update", doubled(DynamicLayer.update))
+    expected = logits(stock)
+    assert not torch.allclose(expected, before, atol=1e-3)
+    torch.testing.assert_close(logits(patched), expected, rtol=1e-3, atol=3e-5)
 
 
 def test_flash_attention_keeps_packed_samples_apart_under_a_mask_of_ones(monkeypatch):

@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 import torch_mmops as mm
+from torch_mmops.transformers import source
 
 
 def cache_in(kwargs: dict[str, Any]) -> Any:
@@ -13,17 +14,23 @@ def cache_in(kwargs: dict[str, Any]) -> Any:
     return kwargs.get("cache") if kwargs.get("past_key_values") is None else kwargs["past_key_values"]
 
 
+def is_ordinary(cache: Any) -> bool:
+    """Whether a first update returns its arguments, as transformers' own do. Given None, a model makes one."""
+    later_layers = getattr(cache, "layer_class_to_replicate", DynamicLayer)
+    parts = DynamicCache if cache is None else cache, later_layers, *getattr(cache, "layers", ())
+    return all(source.is_trusted(getattr(part, "update", None)) for part in parts)
+
+
 def _only_concatenates(cache: Any, index: Any) -> bool:
     """Whether an update of that layer would join its arguments to nothing, which is a slow copy."""
     if type(cache) is not DynamicCache or cache.offloading or type(index) is not int:
         return False
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    is_plain = type(layer) is DynamicLayer and "update" not in {*vars(cache), *vars(layer)}
-    return is_plain and layer.get_seq_length() == 0
+    return type(layer) is DynamicLayer and layer.get_seq_length() == 0
 
 
 class Prefill:
-    """Stands in for the cache. `slots`, if padding was dropped, has the token at each place of the batch."""
+    """Stands in for an ordinary cache. `slots`, if padding was dropped, has the token at each place."""
 
     def __init__(self, cache: Any, slots: Tensor | None) -> None:
         self.cache, self.slots = cache, slots

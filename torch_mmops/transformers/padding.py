@@ -77,6 +77,7 @@ def _takes_sequences(form: Form, model: Any, kwargs: dict[str, Any]) -> bool:
         and not kwargs.get("output_attentions", model.config.output_attentions)
         and kwargs.get("is_causal", getattr(model.config, "is_causal", True)) is not False
         and attention.is_ordinary(model.config)
+        and caches.is_ordinary(caches.cache_in(kwargs))
         and twins.still_has(model, form.settings)
         and attention.take_sequences(model.get_submodule(form.layers), form.attention, is_causal=True)
     )

@@ -136,6 +136,11 @@ def _authors(function: Any) -> Iterator[str]:
         function = getattr(function, "__wrapped__", None)
 
 
+def is_trusted(function: Any) -> bool:
+    """Whether it and all that it wraps are torch's or transformers' own."""
+    return all(author.partition(".")[0] in _TRUSTED for author in _authors(function))
+
+
 def check_authors(cls: type, links: Iterable[Link]) -> None:
     """Raises if another tool has assigned one of these to the class, or to its Python module."""
     trusted = _TRUSTED | {base.__module__.partition(".")[0] for base in cls.__mro__}
