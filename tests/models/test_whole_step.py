@@ -191,6 +191,18 @@ def test_generating_again_and_again(name, device):
         assert all(torch.equal(tokens, expected) for tokens in results)
 
 
+@torch.no_grad()
+def test_a_filled_cache_is_in_stocks_state(device):
+    stock, *_, patched = (model.eval() for model in versions("qwen3_vl", device))
+    batch = prompt(batches.build("qwen3_vl", ROWS["no-padding"], device))
+    for layers in zip(*(model(**batch).past_key_values.layers for model in (patched, stock)), strict=True):
+        ours, theirs = (dict(vars(layer)) for layer in layers)
+        for name in "keys", "values":
+            assert ours[name].stride() == theirs[name].stride()
+            assert_close(ours.pop(name), theirs.pop(name))
+        assert ours == theirs
+
+
 @each_model
 @torch.no_grad()
 def test_a_cache_has_stocks_layout_and_takes_several_more_tokens(name, device):

@@ -1,7 +1,9 @@
 """Filling an empty cache, in stock's layout, from sequences that lie end to end."""
 
+import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
@@ -21,12 +23,20 @@ def is_ordinary(cache: Any) -> bool:
     return all(source.is_trusted(getattr(part, "update", None)) for part in parts)
 
 
-def _only_concatenates(cache: Any, index: Any) -> bool:
-    """Whether an update of that layer would join its arguments to nothing, which is a slow copy."""
+def _empty_layer(cache: Any, index: Any) -> Any:
+    """That layer, if its update would only join the arguments to nothing, which is a slow copy."""
     if type(cache) is not DynamicCache or cache.offloading or type(index) is not int:
-        return False
+        return None
     layer: Any = cache.layers[index] if index < len(cache.layers) else None
-    return type(layer) is DynamicLayer and layer.get_seq_length() == 0
+    return layer if type(layer) is DynamicLayer and layer.get_seq_length() == 0 else None
+
+
+@functools.cache
+def _first_state(keys: torch.dtype, values: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """What a layer notes at its first update, beside the states. A short prompt is bound by such calls."""
+    layer: Any = DynamicLayer()
+    layer.lazy_initialization(*(torch.empty(0, dtype=dtype, device=device) for dtype in (keys, values)))
+    return {name: value for name, value in vars(layer).items() if name not in ("keys", "values")}
 
 
 class Prefill:
@@ -44,11 +54,9 @@ class Prefill:
         return mm.gather_rows(states.expand(rows, -1, -1, -1), index, batch_dims=2)
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if args and _only_concatenates(self.cache, args[0]):
-            stored = self._as_stored(keys), self._as_stored(values)
-            self.cache.update(*(states[:, :, :0] for states in stored), *args, **kwargs)  # it sets itself up
-            layer = self.cache.layers[args[0]]
-            layer.keys, layer.values = stored
+        if args and (layer := _empty_layer(self.cache, args[0])) is not None:
+            vars(layer).update(_first_state(keys.dtype, values.dtype, keys.device))
+            layer.keys, layer.values = self._as_stored(keys), self._as_stored(values)
         elif self.slots is None:  # the cache makes its own copy
             self.cache.update(keys, values, *args, **kwargs)
         else:
