@@ -1,7 +1,7 @@
 """Attention within each of many sequences that lie end to end, in one call of torch's own FlashAttention."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ from torch_mmops.transformers.patching import by_name, is_in_force, own_class
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _flash_forward = torch.ops.aten._flash_attention_forward.default
+# The same kernel on `[B, heads, S, D]`. It costs the host less, but Dynamo cannot trace it.
+_flash_on_rows = torch._scaled_dot_product_flash_attention
 
 
 class Sequences(NamedTuple):
@@ -40,6 +42,10 @@ class Sequences(NamedTuple):
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         return cls(offsets.to(device, non_blocking=True), max(lengths), lengths=lengths, **fields)
 
+    def are_rows(self, rows: int, length: int) -> bool:
+        """Whether each row of a batch is one of them."""
+        return self.offsets.numel() == rows + 1 and (rows == 1 or self.longest <= length)
+
 
 def needs_static_shapes() -> bool:
     return torch.compiler.is_compiling() or (
@@ -58,15 +64,21 @@ def is_ordinary(config: Any) -> bool:
     return function in (None, sdpa_attention_forward, flash_attention_forward, flex_attention_forward)
 
 
+@cache
+def _can_run_flash(device: torch.device) -> bool:
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_properties(device).major >= 8
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_flash(device: torch.device) -> bool:
-    is_on = torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
-    return is_on and torch.cuda.get_device_properties(device).major >= 8
+    return _can_run_flash(device) and torch.backends.cuda.flash_sdp_enabled()
 
 
 def _fits_flash(q: Tensor, v: Tensor) -> bool:
-    is_supported = q.is_cuda and q.element_size() == 2 and q.shape[-1] % 8 == 0 and q.shape[-1] <= 192
-    return is_supported and q.shape[-1] == v.shape[-1] and q.shape[0] > 0 and _has_flash(q.device)
+    width = q.shape[-1]
+    is_supported = q.is_cuda and q.element_size() == 2 and width % 8 == 0 and width <= 192
+    return is_supported and width == v.shape[-1] and q.numel() > 0 and _has_flash(q.device)
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: dict[str, Any]) -> Tensor:
@@ -74,18 +86,19 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, options: dict[
     for name in "sliding_window", "softcap", "s_aux", "position_bias":
         if options.get(name) is not None:
             raise Unfit(f"its attention has a {name}")
-    shape = q.shape[0], q.shape[2]
+    if q.dtype != v.dtype:  # under autocast, which would cast them for `scaled_dot_product_attention`
+        q, k = q.to(v.dtype), k.to(v.dtype)
+    scale, dropout, (rows, _, length, _) = options.get("scaling"), options.get("dropout", 0.0), q.shape
+    if not torch.compiler.is_compiling() and sequences.are_rows(rows, length) and _fits_flash(q, v):
+        return _flash_on_rows(q, k, v, dropout, sequences.is_causal, scale=scale)[0].transpose(1, 2)
     q, k, v = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (q, k, v))
-    out = _attend(q, k, v, sequences, options.get("scaling"), options.get("dropout", 0.0))
-    return out.unflatten(0, shape)
+    return _attend(q, k, v, sequences, scale, dropout).unflatten(0, (rows, length))
 
 
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None, dropout: float
 ) -> Tensor:
     """All are `[tokens, heads, D]`, and `k` and `v` may have fewer heads."""
-    if q.dtype != v.dtype:  # under autocast, which would cast them for `scaled_dot_product_attention`
-        q, k = q.to(v.dtype), k.to(v.dtype)
     offsets, longest, is_causal = sequences.offsets, sequences.longest, sequences.is_causal
     if _fits_flash(q, v):
         return _flash_forward(

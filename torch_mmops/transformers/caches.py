@@ -17,7 +17,7 @@ def cache_in(kwargs: dict[str, Any]) -> Any:
 
 
 def is_ordinary(cache: Any) -> bool:
-    """Whether a first update returns its arguments, as transformers' own do. Given None, a model makes one."""
+    """Whether a first update returns its arguments, as stock's do. Given None, a model makes one."""
     later_layers = getattr(cache, "layer_class_to_replicate", DynamicLayer)
     parts = DynamicCache if cache is None else cache, later_layers, *getattr(cache, "layers", ())
     return all(source.is_trusted(getattr(part, "update", None)) for part in parts)
