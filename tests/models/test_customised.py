@@ -8,8 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from transformers import DynamicCache, DynamicLayer
+from transformers import DynamicCache, DynamicLayer, Qwen3Config, Qwen3ForCausalLM, masking_utils
 from transformers import modeling_flash_attention_utils as flash
+from transformers.integrations import flash_attention
+from transformers.integrations.neftune import activate_neftune
+from transformers.loss import loss_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch_mmops.transformers import patch, report
@@ -79,6 +82,66 @@ def test_a_registered_attention_is_called(rows, monkeypatch):
     models, batch = stock_and_patched(NAME, "cpu", skip_padding=True), batches.build(NAME, ROWS[rows], "cpu")
     assert_same(*models, batch)
     assert_same(*models, {"input_ids": batch["input_ids"][:, :3]})
+
+
+def with_a_window(mask_function, **arguments):
+    window = masking_utils.and_masks(mask_function, masking_utils.sliding_window_overlay(4))
+    return masking_utils.sdpa_mask(mask_function=window, **arguments | {"allow_is_causal_skip": False})
+
+
+@pytest.mark.parametrize("rows", ["right-padding", "no-padding", "packed"])
+@pytest.mark.parametrize("part", ["mask", "sdpa", "flash"])
+def test_a_replaced_part_of_attention_is_called(part, rows, monkeypatch):
+    """As sequence parallelism replaces them. Our fallback calls sdpa too, but on other lengths."""
+    models = stock_and_patched(NAME, "cpu", skip_padding=True)
+    batch = (
+        batches.build(NAME, ROWS[rows], "cpu") if rows in ROWS else batches.packed(models[0], NAME, "cpu")[0]
+    )
+    before, sdpa = assert_same(*models, batch), F.scaled_dot_product_attention
+    if part == "mask":
+        monkeypatch.setitem(masking_utils.AttentionMaskInterface._global_mapping, "sdpa", with_a_window)
+    elif part == "sdpa":
+        scaled = lambda q, *args, **kwargs: q.shape[2] * sdpa(q, *args, **kwargs)  # noqa: E731
+        monkeypatch.setattr(F, "scaled_dot_product_attention", scaled)
+    else:
+        monkeypatch.setattr(flash_attention, "_flash_attention_forward", lambda q, *args, **kwargs: q)
+        for model in models:
+            model.config.text_config._attn_implementation_internal = "flash_attention_2"
+    assert not torch.allclose(assert_same(*models, batch), before, atol=1e-3)
+
+
+@pytest.mark.parametrize("is_before", [False, True], ids=["after", "before"])
+@pytest.mark.parametrize(("holder", "name"), [(loss_utils, "fixed_cross_entropy"), (F, "cross_entropy")])
+def test_a_replaced_cross_entropy_is_called(holder, name, is_before, monkeypatch):
+    stock, patched = (model.train() for model in stock_and_patched(NAME, "cpu", skip_logits=True))
+    batch = batches.build(NAME, ROWS["right-padding"], "cpu")
+    before = stock(**batch).loss
+    monkeypatch.setattr(holder, name, doubled(getattr(holder, name)))
+    if is_before:
+        with pytest.raises(ValueError, match=f"its {name} has been replaced, by .*test_customised"):
+            patch(patched := copy.deepcopy(stock), skip_logits=True)
+    torch.testing.assert_close(patched(**batch).loss, 2 * before)
+
+
+@pytest.mark.parametrize("place", ["layers.0", "norm"])
+def test_a_hook_that_adds_a_vector_to_each_row_is_refused(place):
+    patched = stock_and_patched(NAME, "cpu", skip_padding=True)[1]
+    steering, batch = torch.randn(2, 1, 64), batches.build(NAME, [[6, -3], [-3, 6]], "cpu")
+    patched.get_decoder().get_submodule(place).register_forward_hook(lambda _, args, out: out + steering)
+    with pytest.raises(RuntimeError, match=r"made 24 rows of 12 tokens.*hook"):
+        patched(**batch, use_cache=False)
+
+
+def test_neftune_keeps_the_size_of_its_noise():
+    """That follows the padded length."""
+    stock = Qwen3ForCausalLM(Qwen3Config(**tiny_models.TEXT)).train()
+    patch(patched := copy.deepcopy(stock), skip_padding=True)
+    batch, losses = batches.build(NAME, ROWS["only-text"], "cpu"), []
+    for model in patched, stock:
+        activate_neftune(model, 5.0)
+        torch.manual_seed(0)
+        losses.append(model(batch["input_ids"], batch["attention_mask"], labels=batch["labels"]).loss)
+    torch.testing.assert_close(*losses)
 
 
 @pytest.mark.parametrize("rows", ["right-padding", "no-padding"])

@@ -353,6 +353,18 @@ def test_layers_compile_with_no_graph_break(name, device):
 
 
 @pytest.mark.slow
+def test_a_model_that_is_compiled_as_a_whole_trains_without_logits(device):
+    """As under `Trainer`'s `torch_compile`."""
+    stock, patched = (model.train() for model in stock_and_patched("qwen3_vl", device, **BOTH))
+    compiled = torch.compile(patched, backend="eager")
+    for rows in "only-text", "right-padding":
+        batch = batches.build("qwen3_vl", ROWS[rows], device) | {"use_cache": False}
+        out, loss = compiled(**batch), stock(**batch).loss
+        assert out.logits is None
+        assert_close(with_gradients(patched, out.loss, out.loss), with_gradients(stock, loss, loss))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
 def test_a_static_cache_under_transformers_own_compile(name, device):
     from transformers import CompileConfig

@@ -9,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.cache_utils import Cache
-from transformers.integrations.flash_attention import flash_attention_forward
+from transformers.integrations import flash_attention
 from transformers.integrations.flex_attention import flex_attention_forward
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch_mmops.transformers import caches, source
@@ -53,15 +54,27 @@ def needs_static_shapes() -> bool:
     )
 
 
+def _calls_torchs(function: Method | None) -> bool:
+    """Context parallelism and other kernels put themselves in the place of torch's function."""
+    is_torchs = F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+    return is_torchs and function is sdpa_attention_forward
+
+
 def is_sdpa(config: Any) -> bool:
     """Whether it leaves the choice of a kernel to torch, and so to us. Users ask for "eager" to get none."""
-    return config._attn_implementation == "sdpa" and ALL_ATTENTION_FUNCTIONS["sdpa"] is sdpa_attention_forward
+    return config._attn_implementation == "sdpa" and _calls_torchs(ALL_ATTENTION_FUNCTIONS["sdpa"])
 
 
 def is_ordinary(config: Any) -> bool:
-    """Whether it is plain attention. One that another tool has registered may do anything."""
-    function = ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation)
-    return function in (None, sdpa_attention_forward, flash_attention_forward, flex_attention_forward)
+    """Whether it is plain attention under a plain mask. What another tool has put there may do anything."""
+    name = config._attn_implementation
+    function = ALL_ATTENTION_FUNCTIONS.get(name)
+    if function is flash_attention.flash_attention_forward:
+        kernel = getattr(flash_attention, "_flash_attention_forward", None)
+        is_plain = source.is_trusted(function) and source.is_trusted(kernel)
+    else:
+        is_plain = function in (None, flex_attention_forward) or _calls_torchs(function)
+    return is_plain and source.is_trusted(ALL_MASK_ATTENTION_FUNCTIONS.get(name))
 
 
 @cache
@@ -128,7 +141,7 @@ def _attend_by_mask(
         return attend(q, k, v, attention_mask, options), None
     # In decoding, each step has a new shape, for which the default kernel would be planned anew.
     is_decoding = attention_mask is None and q.shape[2] == 1 and not options.get("dropout")
-    if is_decoding and stock is sdpa_attention_forward and q.dtype == v.dtype and _fits_flash(q, v):
+    if is_decoding and _calls_torchs(stock) and q.dtype == v.dtype and _fits_flash(q, v):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         return _flash_forward(
             q, k, v, None, None, 1, k.shape[1], 0.0, False, False, scale=options.get("scaling")

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.loss import loss_utils
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import torch_mmops as mm
@@ -115,6 +116,19 @@ class _Seen:
         setattr(self._mmops_model, name, value)
 
 
+def _parts_of_the_loss() -> list[source.Link]:
+    """What `ForCausalLMLoss` calls, and other tools replace."""
+    places = (loss_utils, "fixed_cross_entropy"), (F, "cross_entropy")
+    return [(holder, name, getattr(holder, name, None)) for holder, name in places]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _has_stocks_loss(model: Any) -> bool:
+    parts = _parts_of_the_loss()
+    return model.loss_function is ForCausalLMLoss and all(source.is_trusted(part) for *_, part in parts)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]  # Dynamo cannot make a `_Seen`
 def _without_logits(model: Any, inner: str | None, kwargs: dict[str, Any]) -> _Seen:
     if inner:  # it has the head, and given the labels it returns their loss where the logits would be
         call = partial(getattr(model, inner), labels=kwargs["labels"])
@@ -129,12 +143,7 @@ def _forward(inner: str | None, stock: Method, model: Any, /, *args: Any, **kwar
         return stock(model, *args, **kwargs)
     kwargs = by_name(model, args, kwargs)
     kept = kwargs.get("logits_to_keep")
-    if (
-        kwargs.get("labels") is None
-        or isinstance(kept, Tensor)
-        or kept
-        or model.loss_function is not ForCausalLMLoss
-    ):
+    if kwargs.get("labels") is None or isinstance(kept, Tensor) or kept or not _has_stocks_loss(model):
         return stock(model, **kwargs)
     outputs = stock(_without_logits(model, inner, kwargs), **kwargs | {"return_dict": True})
     outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != "logits"})
@@ -216,4 +225,5 @@ def recognise(module: nn.Module) -> Found:
     if "loss_function" not in source.reach(own).names or module.loss_function is not ForCausalLMLoss:
         source.check_authors(own, source.reach(own).links)
         raise Unfit("it has a loss function of its own")
+    source.check_authors(own, _parts_of_the_loss())
     yield module, _prove(module, inner)

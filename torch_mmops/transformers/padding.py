@@ -83,6 +83,11 @@ def _takes_sequences(form: Form, model: Any, kwargs: dict[str, Any]) -> bool:
     )
 
 
+def _has_neftune(model: Any) -> bool:
+    """It scales its noise by the length of the embedding's rows."""
+    return hasattr(model.get_input_embeddings(), "neftune_noise_alpha")
+
+
 def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs: Any) -> Any:
     arguments = {**dict(zip(names, args, strict=False)), **kwargs}
     attention_mask = arguments.pop("attention_mask")
@@ -118,7 +123,7 @@ def _unpadded_forward(form: Form, stock: Method, model: Any, /, *args: Any, **kw
     by_token = {name: kwargs[name] for name in BY_TOKEN if kwargs.get(name) is not None}
     if not isinstance(given, Tensor) or {tensor.shape[:2] for tensor in by_token.values()} != {given.shape}:
         return stock(model, **kwargs)
-    if not _takes_sequences(form, model, kwargs):
+    if not _takes_sequences(form, model, kwargs) or ("input_ids" in by_token and _has_neftune(model)):
         return stock(model, **kwargs)
     mask = given.to(next(iter(by_token.values())).device, torch.bool)
     lengths, hidden_features = getattr(given, _LENGTHS, None) or Lengths.read(
@@ -140,10 +145,7 @@ def _unpadded_forward(form: Form, stock: Method, model: Any, /, *args: Any, **kw
     rows["attention_mask"] = Sequences.of_lengths(lengths, mask.device, slots=slots)
     rows["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
     outputs = stock(model, **kwargs | rows | {"return_dict": True})
-
-    def repad(out: Tensor | None) -> Any:
-        return None if out is None else mm.repad(out.flatten(0, -2), mask.to(out.device))
-
+    repad = partial(_repad, mask, size)
     outputs.last_hidden_state = repad(outputs.last_hidden_state)
     if getattr(outputs, "hidden_states", None) is not None:
         outputs.hidden_states = tuple(map(repad, outputs.hidden_states))
@@ -151,6 +153,17 @@ def _unpadded_forward(form: Form, stock: Method, model: Any, /, *args: Any, **kw
         outputs.router_logits = tuple(logits.flatten(0, 1) for logits in map(repad, outputs.router_logits))
     return_dict = kwargs.get("return_dict", model.config.return_dict)
     return outputs.to_tuple() if return_dict is False else outputs
+
+
+def _repad(mask: Tensor, size: int, out: Tensor | None) -> Any:
+    if out is None:
+        return None
+    if len(rows := out.flatten(0, -2)) != size:
+        raise RuntimeError(
+            f"under skip_padding, the language model made {len(rows)} rows of {size} tokens. A hook or an "
+            "adapter that takes something for each row of the batch needs the padding: leave the option off."
+        )
+    return mm.repad(rows, mask.to(out.device))
 
 
 def _unpad_positions(positions: Tensor | None, mask: Tensor, size: int) -> Tensor:
