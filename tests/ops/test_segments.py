@@ -404,6 +404,15 @@ def test_transposed_rows_that_go_through_tiles(device, shape):
     assert [torch.equal(call(x), call(dense)) for call in calls] == [True] * len(calls)
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("has_grad", [False, True])
+def test_a_mean_of_doubles_with_float32_weights(dtype, has_grad, device):
+    x, weights = torch.randn(9, dtype=dtype, device=device), torch.rand(9, device=device)
+    offsets, wide = torch.tensor([0, 9], device=device), weights.double()
+    out = mm.segment_reduce(x, offsets, None, weights.requires_grad_(has_grad), "mean")
+    torch.testing.assert_close(out[0], (x * wide).sum() / wide.sum(), rtol=0, atol=1e-14)
+
+
 def test_a_mean_whose_weights_cancel_is_zero(device):
     x, weights = with_grad(
         [torch.tensor([1.0, 2, 4, 8], device=device), torch.tensor([1.0, -1, 1, 3], device=device)]

@@ -8,8 +8,9 @@
 
 namespace mmops {
 
-Tensor mean_weights(In weights, In offsets) {
-  const Tensor wide = weights.to(at::toOpMathType(weights.scalar_type()));
+Tensor mean_weights(In weights, In offsets, at::ScalarType dtype) {
+  const bool is_double = c10::toRealValueType(dtype) == at::kDouble;
+  const Tensor wide = weights.to(is_double ? dtype : at::toOpMathType(weights.scalar_type()));
   const Tensor totals = ops::gather_rows(ops::segment_reduce(wide, offsets, {}, {}, "sum"),
                                          ops::segment_ids(offsets, weights.sym_size(0)));
   const Tensor is_zero = totals.eq(0);
@@ -173,8 +174,8 @@ Tensor segment_reduce(In x, In offsets, OptionalIn optional_index, OptionalIn op
                slot = value_of(optional_slot);
   if (reduce == "mean" && weights.defined() && is_differentiated({x, weights})) {
     check_segment_reduce(x, offsets, optional_index, optional_weights, reduce, optional_slot);
-    return ops::planned_reduce(x, offsets, optional_index, mean_weights(weights, offsets), "sum",
-                               optional_slot);
+    return ops::planned_reduce(x, offsets, optional_index, mean_weights(weights, offsets, x.scalar_type()),
+                               "sum", optional_slot);
   }
   const Tensor out = below_autograd(ops::planned_reduce, x, offsets, optional_index, optional_weights, reduce,
                                     optional_slot);

@@ -174,7 +174,7 @@ Tensor segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, st
   const Backend backend = op.open();
   const Offsets segments = segmentation(op, x, offsets, index);
   const OptionalTensor factors =
-      given(weights) && reduce == "mean" ? mean_weights(*weights, offsets) : weights;
+      given(weights) && reduce == "mean" ? mean_weights(*weights, offsets, x.scalar_type()) : weights;
   const ReduceKind kind = given(weights) ? ReduceKind::kSum : parse_reduce(op, reduce);
   const int64_t heads =
       given(weights) && out.numel() > 0 ? c10::multiply_integers(weights->sizes().slice(1)) : 1;

@@ -44,8 +44,8 @@ SymInt check_offsets(const Op& op, In offsets);
 SymInt check_segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce,
                             OptionalIn slot);
 
-// The weights with which a sum is the weighted mean. It is made of differentiable ops.
-Tensor mean_weights(In weights, In offsets);
+// The weights with which a sum of rows of `dtype` is the weighted mean. It is made of differentiable ops.
+Tensor mean_weights(In weights, In offsets, at::ScalarType dtype);
 
 struct Grouping {
   Tensor offsets, source;
