@@ -56,7 +56,8 @@ def combine(
         rows: packed rows, of any length that covers the used slots. The others are never read.
         plan: the plan that packed them.
         weights: shaped like `plan.slot`, in the dtype of `rows` or float32.
-        base: `[T, ...]`, in the dtype of `rows`. Under autocast, `rows` is cast to this one's.
+        base: `[T, ...]`, in the dtype of `rows`. Under autocast it may have other floats, which the
+            result then has.
     """
     return torch.ops.mmops.combine(rows, plan.slot, plan.source, weights, base)
 

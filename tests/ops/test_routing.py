@@ -292,6 +292,19 @@ def test_under_autocast_the_base_decides_the_dtype(dtypes, device):
             mm.masked_scatter_rows_(base.clone(), mask, rows),
         )
     cast = rows.to(base.dtype)
-    torch.testing.assert_close(results, (base + 2 * cast, cast, cast))
+    torch.testing.assert_close(results, ((base + 2 * rows).to(base.dtype), cast, cast))
     assert torch.equal(torch.autograd.grad(sum(results).sum(), rows)[0], torch.full_like(rows, 4))
     assert "to have the dtype of" in message_of(mm.combine, rows, plan, None, base)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.bfloat16, 256), (torch.float16, 2048)], ids=str)
+def test_under_autocast_only_the_sum_is_rounded(dtype, large, device):
+    rows, base = torch.tensor([large + 1.0], device=device), torch.tensor([-large], device=device).to(dtype)
+    mask = torch.ones(1, dtype=torch.bool, device=device)
+    with torch.autocast(device, dtype):
+        results = (
+            mm.combine(rows, mm.route_plan(mask, 2), None, base),
+            mm.masked_scatter_rows(base, mask, rows, accumulate=True),
+            mm.masked_scatter_rows_(base.clone(), mask, rows, accumulate=True),
+        )
+    assert [(result.item(), result.dtype) for result in results] == [(1, dtype)] * 3
