@@ -54,4 +54,3 @@ def grouped_mlp(
 
 
 _batching.register("_experts", "_experts_backward", "_grouped_product", "_grouped_outer")
-_batching.register_composite("grouped_mlp")

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_mmops as mm
 
-from helpers import fault_of
+from helpers import fault_of, needs_script
 from table import ENTRIES, each_differentiable, each_entry, each_in_place
 from table.entry import Maker, data_of, gradients, is_data, of_data, with_grad
 
@@ -177,6 +177,28 @@ def test_checkpointing(entry, reentrant, device):
 
     recomputed = step(lambda *call: checkpoint(*call, use_reentrant=reentrant))
     torch.testing.assert_close(recomputed, step(lambda function, *data: function(*data)))
+
+
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry.multiplies], ids=str)
+@pytest.mark.parametrize("tool", ["export", "vmap", pytest.param("trace", marks=needs_script)])
+def test_autocast_survives_a_transform(entry, tool, device):
+    args = entry.sample(Maker(device))
+    function, (first, *rest) = of_data(entry.pure, args), data_of(args)
+
+    class Mixed(torch.nn.Module):
+        def forward(self, first):
+            with torch.autocast(device, torch.bfloat16):
+                return function(first, *rest)
+
+    expected = Mixed()(first)
+    if tool == "export":
+        results = torch.export.export(Mixed(), (first,)).run_decompositions().module()(first)
+    elif tool == "trace":
+        results = torch.jit.trace(Mixed(), (first,), check_trace=False)(first)
+    else:
+        with torch.autocast(device, torch.bfloat16):
+            results = [out[0] for out in torch.vmap(lambda first: function(first, *rest))(first[None])]
+    torch.testing.assert_close(results, expected, rtol=0.02 * (tool == "vmap"), atol=0.02 * (tool == "vmap"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -5,6 +5,8 @@
 
 #include <ATen/autocast_mode.h>
 
+#include <cstring>
+
 namespace mmops {
 
 bool is_autocast(In tensor) {
@@ -13,16 +15,48 @@ bool is_autocast(In tensor) {
   return at::autocast::is_autocast_enabled(device) && at::autocast::is_eligible(tensor, device);
 }
 
+Tensor autocast_weights(In weights, In rows) {
+  const bool is_cast =
+      is_autocast(weights) && is_autocast(rows) && weights.scalar_type() != rows.scalar_type();
+  return is_cast ? weights.to(at::kFloat) : weights;
+}
+
+namespace {
+
 Tensor autocast(In tensor) {
   if (!is_autocast(tensor)) return tensor;
   const c10::DeviceType device = tensor.device().type();
   return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
 }
 
-Tensor autocast_weights(In weights, In rows) {
-  const bool is_cast =
-      is_autocast(weights) && is_autocast(rows) && weights.scalar_type() != rows.scalar_type();
-  return is_cast ? weights.to(at::kFloat) : weights;
+template <bool kExpands>
+void cast_and_call(const c10::OperatorHandle& handle, torch::jit::Stack* stack) {
+  const std::vector<c10::Argument>& arguments = handle.schema().arguments();
+  const auto values = stack->end() - arguments.size();
+  const Op op(handle.schema().name().c_str() + std::strlen("mmops::"),
+              {arguments[0].name().c_str(), values[0].toTensor()});
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!values[i].isTensor() || !is_autocast(values[i].toTensor())) continue;
+    const Arg arg{arguments[i].name().c_str(), values[i].toTensor()};
+    op.check_device(arg);  // before the cast reads it
+    values[i] = arguments[i].name() == "weights" ? autocast_weights(arg.tensor, values[0].toTensor())
+                                                 : autocast(arg.tensor);
+  }
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  if constexpr (kExpands)
+    return handle.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
+  handle.callBoxed(stack);
+}
+
+}  // namespace
+
+void follow_autocast(torch::Library& library, const char* name) {
+  using c10::DispatchKey, torch::CppFunction;
+  for (const auto key : {DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA})
+    library.impl(name, torch::dispatch(key, CppFunction::makeFromBoxedFunction<cast_and_call<false>>()));
+  // vmap comes before autocast, and does not look into composites by itself.
+  library.impl(name, torch::dispatch(DispatchKey::FuncTorchBatchedDecomposition,
+                                     CppFunction::makeFromBoxedFunction<cast_and_call<true>>()));
 }
 
 }  // namespace mmops

@@ -154,19 +154,17 @@ Two forward_autograd(In x, In slot, In source, In offsets, OptionalIn weights, I
   return {out, first};
 }
 
-Tensor grouped_mlp(In given_x, In slot, In source, In offsets, OptionalIn given_weights, In given_gate_up,
-                   In given_down, std::string_view activation, OptionalIn given_base, OptionalIn gate_up_bias,
+Tensor grouped_mlp(In x, In slot, In source, In offsets, OptionalIn optional_weights, In gate_up, In down,
+                   std::string_view activation, OptionalIn optional_base, OptionalIn gate_up_bias,
                    OptionalIn down_bias, std::optional<double> limit) {
-  const Tensor x = autocast(given_x), weights = autocast_weights(value_of(given_weights), x),
-               gate_up = autocast(given_gate_up), down = autocast(given_down),
-               base = autocast(value_of(given_base));
+  const Tensor weights = value_of(optional_weights), base = value_of(optional_base);
   if (!given(gate_up_bias) && !given(down_bias) && !limit)
     return std::get<0>(forward_op(x, slot, source, offsets, weights, gate_up, down, activation, base,
                                   is_differentiated({x, weights, gate_up, down})));
 
   const Experts experts{x, slot, source, offsets, weights, gate_up, down, activation};
   const Op op = checked(experts, {"base", base});
-  const composed::Extras extras{autocast(value_of(gate_up_bias)), autocast(value_of(down_bias)), limit};
+  const composed::Extras extras{value_of(gate_up_bias), value_of(down_bias), limit};
   const auto check_bias = [&](Arg bias, In matrices) {
     if (!bias->defined()) return;
     op.check_device(bias);
@@ -187,6 +185,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       "grouped_mlp(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, "
       "Tensor down, str activation=\"silu\", Tensor? base=None, Tensor? gate_up_bias=None, "
       "Tensor? down_bias=None, float? limit=None) -> Tensor");
+  follow_autocast(library, "grouped_mlp");
   define<forward_shape, forward, forward_autograd>(
       library,
       "_experts(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, "

@@ -49,21 +49,17 @@ Tensors gradients_of(const Backward& b) {
   return grads;
 }
 
-Tensor gated_linear(In given_gate, OptionalIn given_up, In given_weight, OptionalIn given_bias,
+Tensor gated_linear(In gate, OptionalIn optional_up, In weight, OptionalIn optional_bias,
                     std::string_view activation) {
-  const Op op("gated_linear", {"gate", given_gate});
-  const auto cast = [&](Arg arg) {
-    op.check_device(arg);
-    return autocast(arg.tensor);
-  };
-  const Tensor gate = cast({"gate", given_gate}), up = given(given_up) ? cast({"up", *given_up}) : Tensor(),
-               weight = cast({"weight", given_weight}),
-               bias = given(given_bias) ? cast({"bias", *given_bias}) : Tensor();
+  const Op op("gated_linear", {"gate", gate});
+  const Tensor up = value_of(optional_up), bias = value_of(optional_bias);
   const SymInt inner = check_gate(op, gate, up, activation).back();
+  op.check_device({"weight", weight});
   op.check_same_dtype({"weight", weight}, {"gate", gate});
   op.check_dim({"weight", weight}, 2, 2);
   op.check_shape({"weight", weight}, {weight.sym_size(0), inner}, "a column for each channel of the gate");
   if (bias.defined()) {
+    op.check_device({"bias", bias});
     op.check_same_dtype({"bias", bias}, {"gate", gate});
     op.check_shape({"bias", bias}, weight.sym_size(0), "an entry for each row of weight");
   }
@@ -82,6 +78,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define_composite<gated_linear>(library,
                                  "gated_linear(Tensor gate, Tensor? up, Tensor weight, Tensor? bias=None, "
                                  "str activation=\"silu\") -> Tensor");
+  follow_autocast(library, "gated_linear");
 }
 
 }  // namespace mmops

@@ -148,20 +148,16 @@ Three gradients_autograd(In grad, In input, In weight, OptionalIn bias, In targe
           wanted[2] ? logit_grad.sum(0) : none};
 }
 
-Tensor linear_cross_entropy(In given_input, In given_weight, In target, OptionalIn given_bias,
+Tensor linear_cross_entropy(In input, In weight, In target, OptionalIn optional_bias,
                             std::string_view reduction, int64_t ignore_index, std::optional<double> softcap) {
-  const Op op("linear_cross_entropy", {"input", given_input});
-  op.check_device({"linear_weight", given_weight});
-  if (given(given_bias)) op.check_device({"linear_bias", *given_bias});
+  const Op op("linear_cross_entropy", {"input", input});
   TORCH_CHECK(reduction == "mean" || reduction == "sum" || reduction == "none", op,
               "expected reduction to be 'mean', 'sum' or 'none', but it is '", reduction, "'");
   TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), op,
               "expected softcap to be positive and finite, but it is ", *softcap);
-  const Tensor input = autocast(given_input), weight = autocast(given_weight),
-               bias = autocast(value_of(given_bias));
+  const Tensor bias = value_of(optional_bias);
   checked(input, weight, bias, target, input.dim());
 
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Tensor targets = target.reshape_symint(target.sym_numel());
   const Tensor losses = std::get<0>(losses_op(input.reshape_symint({target.sym_numel(), input.sym_size(-1)}),
                                               weight, bias, targets, ignore_index, softcap.value_or(0),
@@ -177,6 +173,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library,
       "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, "
       "str reduction=\"mean\", int ignore_index=-100, float? softcap=None) -> Tensor");
+  follow_autocast(library, "linear_cross_entropy");
   define<losses_shape, losses, losses_autograd>(
       library,
       "_class_losses(Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index, "
