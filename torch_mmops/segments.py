@@ -14,7 +14,8 @@ def gather_rows(x: Tensor, index: Tensor, batch_dims: int = 0, plan: RoutePlan |
         index: one of N or more is a fault.
         batch_dims: `x` and `index` share this many leading dimensions, and each index selects within its own
             batch entry. For 1, `out[i, j] = x[i, index[i, j]]`.
-        plan: `route_plan(index.flatten(), N)`, which spares backward its sort. Only its shapes are checked.
+        plan: `route_plan(index.flatten(), N)` with no capacity, which spares backward its sort. Only its
+            shapes are checked. It needs `batch_dims=0`.
     """
     if plan is None:
         return torch.ops.mmops.gather_rows(x, index, batch_dims)
