@@ -18,6 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from torch_mmops.transformers import caches, source
 from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name, is_in_force, own_class
+from torch_mmops.transformers.wrappers import has_pre_hooks, is_jit_tracing
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _flash_forward = torch.ops.aten._flash_attention_forward.default
@@ -49,9 +50,9 @@ class Sequences(NamedTuple):
 
 
 def needs_static_shapes() -> bool:
-    return torch.compiler.is_compiling() or (
-        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    )
+    if torch.compiler.is_compiling() or is_jit_tracing():
+        return True
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _calls_torchs(function: Method | None) -> bool:
@@ -199,6 +200,10 @@ def take_sequences(layers: Any, name: str, is_causal: bool) -> bool:
         return is_in_force(module, over_sequences) and is_plain and not drops_out(module)
 
     return all(takes(layer._modules.get(name)) for layer in layers)
+
+
+def shows_mask_to_a_hook(layers: Any, name: str) -> bool:
+    return any(has_pre_hooks(layer) or has_pre_hooks(layer._modules[name]) for layer in layers)
 
 
 def stack_of(model: nn.Module) -> tuple[str, str]:

@@ -14,9 +14,10 @@ from torch_mmops.transformers import experts, probe, twins
 from torch_mmops.transformers.mlp import activation_of
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import is_in_force
-from torch_mmops.transformers.wrappers import is_distributed
+from torch_mmops.transformers.wrappers import has_hooks, is_distributed
 
 _PARTS = {"router", "experts", "shared_expert"}
+_ROUTER = "_mmops_router"  # the `forward` that was proved to leave all but `top_k` scores zero
 
 
 def _bank_forward(
@@ -31,10 +32,12 @@ def _bank_forward(
 
 
 def _takes_packed_rows(block: Any) -> bool:
-    """accelerate's wrapper passes them on. Those of tensor and expert parallelism expect stock's layout."""
+    """accelerate's wrapper passes them on. Other wrappers, and hooks, expect stock's layout."""
     bank = block.experts
     is_wrapped = any("forward" in vars(m) and "_hf_hook" not in vars(m) for m in (block.router, bank))
-    if is_wrapped or not is_in_force(bank, packed):
+    if is_wrapped or has_hooks(block.router) or has_hooks(bank) or not is_in_force(bank, packed):
+        return False
+    if type(block.router).forward is not vars(block)[_ROUTER]:
         return False
     is_sharded = is_distributed(bank.down_proj) and not hasattr(bank, "unshard")  # other than by FSDP2
     return not (is_sharded or experts.is_quantized(bank)) and activation_of(bank.act_fn) is not None
@@ -60,7 +63,8 @@ def packed() -> Patch:
 
 @recipe
 def routed() -> Patch:
-    return Patch(("experts",), {"forward": _block_forward}, knows=("forward",))
+    attributes = {_ROUTER: lambda block: type(twins.unwrapped(block.router)).forward}
+    return Patch(("experts",), {"forward": _block_forward}, attributes=attributes, knows=("forward",))
 
 
 @probe.proof()

@@ -39,6 +39,8 @@ _FUNCTIONS: dict[str, Method] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "sigmoid": torch.sigmoid,
 }
+_STOCK_FUNCTIONS = source.originals((F, "silu"), (F, "gelu"))
+_STOCK_CODE = {cls: source.originals((cls, "forward")) + _STOCK_FUNCTIONS for cls in (*_ACTIVATIONS, nn.GELU)}
 _LEAST_ROWS_TO_PAD = 512  # with fewer, a copy of the weights costs more than their products
 
 
@@ -56,9 +58,13 @@ class Form(NamedTuple):
     settings: twins.Settings
 
 
+def _class_of(activation: Any) -> type:
+    return getattr(type(activation), "_mmops_own_class", type(activation))
+
+
 def name_of(activation: Any) -> str | None:
     """In `gated_activation`."""
-    cls = getattr(type(activation), "_mmops_own_class", type(activation))
+    cls = _class_of(activation)
     if cls is nn.GELU:
         return "gelu_tanh" if activation.approximate == "tanh" else "gelu"
     return _ACTIVATIONS.get(cls)
@@ -67,7 +73,11 @@ def name_of(activation: Any) -> str | None:
 def activation_of(module: Any) -> str | None:
     """Its name, if we may do its work."""
     name = name_of(module)
-    return name if name and is_plain(module, type(module)) else None
+    return (
+        name
+        if name and is_plain(module, type(module)) and source.hold(_STOCK_CODE[_class_of(module)])
+        else None
+    )
 
 
 def _missing_channels(linears: list[Any], x: Tensor) -> int:
@@ -96,7 +106,7 @@ def _would_save_its_input(down: Any) -> bool:
 
 
 def _finish(gate: Tensor, up: Tensor | None, activation: str, tail: list[Any]) -> Tensor:
-    if is_distributed(gate) or (up is not None and up.dtype != gate.dtype):
+    if is_distributed(gate) or (up is not None and (up.dtype != gate.dtype or up.shape != gate.shape)):
         gate, up = gate.chunk(2, -1) if up is None else (gate, up)
         out = _FUNCTIONS[activation](gate) * up
     elif _would_save_its_input(down := tail[0]):
@@ -113,7 +123,10 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
     if kwargs or len(args) != 1 or is_left_to_the_compiler(args[0]):
         return stock(mlp, *args, **kwargs)
     parts = mlp._modules
-    activation = activation_of(parts.get(form.activation)) if form.is_part else form.activation
+    if form.is_part:
+        activation = activation_of(parts.get(form.activation))
+    else:
+        activation = form.activation if source.hold(_STOCK_FUNCTIONS) else None
     if activation is None or not twins.still_has(mlp, form.settings):
         return stock(mlp, *args)
     x, tail = args[0], [parts[name] for name in form.tail]

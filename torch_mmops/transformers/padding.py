@@ -112,7 +112,8 @@ def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs
 def _packed_forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stock keeps packed samples apart by a mask of all the tokens squared."""
     has_no_mask = len(args) == 0 and kwargs.get("attention_mask") is None
-    if has_no_mask and attention.is_sdpa(model.config) and _takes_sequences(form, model, kwargs):
+    is_served = has_no_mask and attention.is_sdpa(model.config) and _takes_sequences(form, model, kwargs)
+    if is_served and not attention.shows_mask_to_a_hook(model.get_submodule(form.layers), form.attention):
         kwargs["attention_mask"] = _MaybePacked
     return stock(model, *args, **kwargs)
 

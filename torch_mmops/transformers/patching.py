@@ -33,7 +33,18 @@ def patches_of(module: nn.Module) -> tuple[Patch, ...]:
 
 def is_current(module: nn.Module) -> bool:
     """False once another tool has changed the code that its patches stand in for, which then runs."""
-    return hold(getattr(type(module), "_mmops_assumptions", ()))
+    cls = type(module)
+    return hold(getattr(cls, "_mmops_assumptions", ())) and _inherits(
+        module, getattr(cls, "_mmops_helpers", ())
+    )
+
+
+def _inherits(module: nn.Module, helpers: Iterable[Link]) -> bool:
+    """Whether neither the instance, nor a subclass that was put over ours, overrides these methods."""
+    for _, name, method in helpers:
+        if name in module.__dict__ or getattr(type(module), name) is not method:
+            return False
+    return True
 
 
 def is_in_force(module: Any, recipe: Method) -> bool:
@@ -111,6 +122,7 @@ def _methods(own: Any, patches: tuple[Patch, ...]) -> tuple[dict[str, Method], t
 
 def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
     methods, links = _methods(own, patches)
+    helpers = tuple(link for link in links if link[0] is own and link[1] not in ("forward", *methods))
 
     @functools.wraps(own.__init__)
     def construct(self: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -118,6 +130,8 @@ def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         own.__init__(self, *args, **kwargs)
 
     def reduce(self: nn.Module, protocol: SupportsIndex) -> Any:
+        if type(self) is not cls:  # a subclass over ours, which the copy must keep
+            return own.__reduce_ex__(self, protocol)
         kept = patches if hold(links) else ()
         return (_new, (own, kept, transformers.__version__), *own.__reduce_ex__(self, 2)[2:])
 
@@ -133,8 +147,9 @@ def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         "_mmops_own_class": own,
         "_mmops_parameters": source.method_parameters(own),
         "_mmops_assumptions": links,
+        "_mmops_helpers": helpers,
     }
-    namespace |= {name: _guarded(function, own, name, links) for name, function in methods.items()}
+    namespace |= {name: _guarded(function, own, name, links, helpers) for name, function in methods.items()}
     cls: Any = type(own.__name__, (own,), namespace)
     cls._mmops_subclass = cls
     return cls
@@ -145,12 +160,15 @@ def _looked_up(cls: type, name: str) -> Method:
     return lambda *args, **kwargs: getattr(cls, name)(*args, **kwargs)
 
 
-def _guarded(function: Method, own: type, name: str, links: Iterable[Link]) -> Method:
+def _guarded(
+    function: Method, own: type, name: str, links: Iterable[Link], helpers: Iterable[Link]
+) -> Method:
     """`function` while the links hold. It has stock's signature, which `generate` inspects."""
 
     @functools.wraps(getattr(own, name))
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return (function if hold(links) else getattr(own, name))(*args, **kwargs)
+    def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        holds = hold(links) and (not helpers or _inherits(self, helpers))
+        return (function if holds else getattr(own, name))(self, *args, **kwargs)
 
     return method
 

@@ -20,7 +20,7 @@ from torch_mmops.transformers.patches import Foreign, Method, Unfit
 Link = tuple[Any, str, Any]  # a class or a Python module, an attribute of it, and its value
 PLAIN = bool, int, float, str, type(None), torch.dtype
 _CODE = FunctionType, staticmethod, property
-_TRUSTED = {"torch", "transformers", "kernels"}
+_TRUSTED = {"builtins", "torch", "transformers", "kernels"}
 
 
 class Reach(NamedTuple):
@@ -139,6 +139,12 @@ def _authors(function: Any) -> Iterator[str]:
 def is_trusted(function: Any) -> bool:
     """Whether it and all that it wraps are torch's or transformers' own."""
     return all(author.partition(".")[0] in _TRUSTED for author in _authors(function))
+
+
+def originals(*places: tuple[Any, str]) -> tuple[Link, ...]:
+    """Links that hold while no tool has replaced these functions, before now or later."""
+    found = ((holder, name, getattr(holder, name, None)) for holder, name in places)
+    return tuple((holder, name, value if is_trusted(value) else None) for holder, name, value in found)
 
 
 def check_authors(cls: type, links: Iterable[Link]) -> None:

@@ -14,6 +14,7 @@ import torch_mmops as mm
 from torch_mmops.transformers import probe, source
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name, own_class
+from torch_mmops.transformers.wrappers import is_jit_tracing
 
 GRIDS = "grid_thw"
 _SIZES, _LONGEST = "_mmops_sizes", "_mmops_longest"
@@ -35,7 +36,9 @@ def _position_ids(sizes: Sizes, grid_thw: Tensor, spatial_merge_size: Any) -> Te
 
 
 def _attention_seqlens(sizes: Sizes, grid_thw: Tensor, config: Any) -> tuple[Tensor, int]:
-    return mm.frame_offsets(grid_thw, sum(t for t, _, _ in sizes)), max(h * w for _, h, w in sizes)
+    offsets = mm.frame_offsets(grid_thw, sum(t for t, _, _ in sizes))
+    setattr(offsets, _LONGEST, longest := max(h * w for _, h, w in sizes))
+    return offsets, longest
 
 
 def _window_index(
@@ -89,8 +92,13 @@ def _stand_in(ours: Method, stock: Method) -> Method:
     return function
 
 
+def longest_in(offsets: Tensor) -> int | None:
+    """A bound on the length of their sequences, if we made them."""
+    return getattr(offsets, _LONGEST, None)
+
+
 def _max_seqlen(stock: Method, cu_seqlens: Tensor, *args: Any, **kwargs: Any) -> int | None:
-    return getattr(cu_seqlens, _LONGEST, None) or stock(cu_seqlens, *args, **kwargs)
+    return longest_in(cu_seqlens) or stock(cu_seqlens, *args, **kwargs)
 
 
 def _with_sizes(grids: Tensor, device: torch.device) -> Tensor:
@@ -105,7 +113,8 @@ def _forward(stock: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = by_name(tower, args, kwargs)
     pixels, grids = kwargs.get(type(tower)._mmops_parameters[0]), kwargs.get(GRIDS)
     if isinstance(pixels, Tensor) and isinstance(grids, Tensor):
-        is_served = not torch.compiler.is_compiling() and _READY_MADE.isdisjoint(kwargs)
+        is_traced = torch.compiler.is_compiling() or is_jit_tracing()
+        is_served = not is_traced and _READY_MADE.isdisjoint(kwargs)
         kwargs[GRIDS] = _with_sizes(grids, pixels.device) if is_served else grids.to(pixels.device)
     return stock(tower, **kwargs)
 

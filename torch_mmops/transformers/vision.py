@@ -6,13 +6,13 @@ from itertools import product
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_mmops.transformers import attention, probe, source, towers, twins
 from torch_mmops.transformers.attention import Sequences
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
+from torch_mmops.transformers.wrappers import is_jit_tracing
 
 _WHAT = "attention within each image"
 _IS_FLASH, _BLOCK_MASK = "is_flash_attention_requested", "generate_block_attention_mask"
@@ -26,15 +26,17 @@ def _attend_by_offsets(
         return stock(module, q, k, v, *args, **options)
     if v.requires_grad:  # attention saves it, and a view would keep the unturned q and k too
         v = v.transpose(1, 2).contiguous().transpose(1, 2)
-    offsets, longest = options["cu_seq_lens_q"].int(), options["max_length_q"]
-    if longest is None:  # the tower did not say, so it costs a sync, as stock's loop does
-        longest = q.shape[2] if attention.needs_static_shapes() else int(offsets.diff().max())
-    sequences = Sequences(offsets, longest, is_causal=False)
+    offsets = options["cu_seq_lens_q"]
+    if attention.needs_static_shapes():
+        longest = q.shape[2] if options["max_length_q"] is None else options["max_length_q"]
+    else:  # "sdpa" ignores `max_length_q`, so a hook that changes the offsets leaves it stale
+        longest = towers.longest_in(offsets) or int(offsets.diff().max())  # a sync, as in stock's loop
+    sequences = Sequences(offsets.int(), longest, is_causal=False)
     return attention.attend(q, k, v, sequences, options), None
 
 
 def _attention_forward(stock: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if attention.drops_out(module) or kwargs.get("attention_mask") is not None:
+    if attention.drops_out(module) or kwargs.get("attention_mask") is not None or is_jit_tracing():
         return type(module)._mmops_own_class.forward(module, *args, **kwargs)
     if attention.is_sdpa(module.config):  # which ignores them
         kwargs = {name: value for name, value in kwargs.items() if name not in _OF_PACKED_TEXT}
@@ -81,8 +83,9 @@ def _masked_tower_forward(
     stack: tuple[str, str], stock: Method, tower: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     layers, name = tower.get_submodule(stack[0]), stack[1]
-    is_served = not torch.compiler.is_compiling() and attention.is_sdpa(tower.config)
-    if is_served and attention.take_sequences(layers, name, is_causal=False):
+    is_served = not (torch.compiler.is_compiling() or is_jit_tracing()) and attention.is_sdpa(tower.config)
+    is_served = is_served and attention.take_sequences(layers, name, is_causal=False)
+    if is_served and not attention.shows_mask_to_a_hook(layers, name):
         return stock(tower, *args, **kwargs)
     return type(tower)._mmops_own_class.forward(tower, *args, **kwargs)
 
@@ -123,13 +126,14 @@ def _embed_patches(stock: Method, conv: Any, /, input: Tensor) -> Tensor:
     is_unpadded = conv.padding == "valid" or (conv.padding != "same" and not any(conv.padding))
     if not (is_unpadded and input.shape[2:] == conv.kernel_size and max(conv.dilation) == conv.groups == 1):
         return stock(conv, input)
-    out = F.linear(input.flatten(1), conv.weight.flatten(1), conv.bias)
+    # Not by its name in `F`: what a tool puts there is not meant for a convolution.
+    out = torch._C._nn.linear(input.flatten(1), conv.weight.flatten(1), conv.bias)
     return out.view(*out.shape, *[1] * len(conv.kernel_size))
 
 
 @recipe
 def patch_embedding() -> Patch:
-    return Patch(("vision",), {"forward": _embed_patches}, knows=("forward",))
+    return Patch(("vision",), {"forward": _embed_patches}, knows=("forward", "_conv_forward"))
 
 
 def recognise_embedding(module: nn.Module) -> Found:

@@ -7,12 +7,17 @@ from types import MethodType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from torch_mmops.transformers import source
+
+_LINEAR = source.originals((nn.Linear, "forward"), (F, "linear"))
 _FEW_ELEMENTS = 2**18
 TWIN = "_mmops_twin"  # an attribute of twins, for which no global hook runs
 Place = tuple[Any, Callable[[Any], None]]  # a value, and how to replace it
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def _places(holder: Any, seen: set[int]) -> Iterator[Place]:
@@ -71,7 +76,19 @@ def is_plain(module: nn.Module, *classes: type) -> bool:
 
 def is_plain_linear(module: Any) -> bool:
     """Whether a call is `F.linear` of ordinary tensors, neither sharded nor quantized."""
-    return is_plain(module, nn.Linear) and type(module.weight) in (nn.Parameter, Tensor)
+    is_stock = is_plain(module, nn.Linear) and source.hold(_LINEAR)
+    return is_stock and type(module.weight) in (nn.Parameter, Tensor)
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    """Other than FSDP2's, which reads no argument."""
+    return len(module._forward_pre_hooks) > int(hasattr(type(module), "unshard"))
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Other than FSDP2's."""
+    after = len(module._forward_hooks) + len(module._backward_hooks) + len(module._backward_pre_hooks)
+    return has_pre_hooks(module) or after > int(hasattr(type(module), "unshard"))
 
 
 def is_distributed(tensor: Tensor | None) -> bool:
