@@ -102,15 +102,17 @@ def test_a_hook_that_widens_a_window(monkeypatch):
     def hook(model):
         model.model.visual.blocks[0].register_forward_pre_hook(widen, with_kwargs=True)
 
+    models = stock_and_patched("qwen2_5_vl", "cpu")
     monkeypatch.setattr(attention, "attend", attend)
-    assert_same_after(hook, stock_and_patched("qwen2_5_vl", "cpu"), tiny_models.batch("qwen2_5_vl", "cpu"))
+    assert_same_after(hook, models, tiny_models.batch("qwen2_5_vl", "cpu"))
 
 
 @pytest.mark.parametrize("name", tiny_models.GRIDDED)
 def test_no_block_reads_the_offsets_that_its_tower_made(name, monkeypatch):
-    monkeypatch.setattr(attention, "attend", lambda q, *_: q.transpose(1, 2))  # the CPU's reads them
     tower, batch = stock_and_patched(name, "cpu")[1].model, tiny_models.batch(name, "cpu")
     tower = tower.vision_tower if name == ERNIE else tower.visual
+    # The CPU's attention reads them. It is replaced only now, since a failed proof would be remembered.
+    monkeypatch.setattr(attention, "attend", lambda q, *_: q.transpose(1, 2))
     with OpNames() as seen:
         tower(batch["pixel_values"], batch["image_grid_thw"])
     assert "aten::_local_scalar_dense" not in seen.names
