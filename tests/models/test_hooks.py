@@ -68,13 +68,23 @@ def test_a_helper_method_that_is_overridden_after_the_patch(override):
     assert_same_step(stock, copy.deepcopy(patched), batch)
 
 
-@pytest.mark.parametrize("path", ["language_model.layers.0.mlp.up_proj", "visual.deepstack_merger_list.0"])
-def test_a_mean_that_stock_broadcasts(path):
-    def ablate(model):
-        model.model.get_submodule(path).register_forward_hook(lambda _, args, out: out.mean(0, keepdim=True))
+def average_a_projection(model):
+    up = model.get_decoder().layers[0].mlp.up_proj
+    up.register_forward_hook(lambda _, args, out: out.mean(0, keepdim=True))
 
-    batch = tiny_models.batch("qwen3_vl", "cpu", video=False)
-    assert_same_after(ablate, stock_and_patched("qwen3_vl", "cpu"), batch)
+
+def average_the_deepstack(model):
+    def hook(decoder, args, kwargs):
+        kwargs["deepstack_visual_embeds"] = [
+            x.mean(0, keepdim=True) for x in kwargs["deepstack_visual_embeds"]
+        ]
+
+    model.get_decoder().register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@pytest.mark.parametrize("ablate", [average_a_projection, average_the_deepstack])
+def test_a_mean_that_stock_broadcasts(ablate):
+    assert_same_after(ablate, stock_and_patched("qwen3_vl", "cpu"), tiny_models.batch("qwen3_vl", "cpu"))
 
 
 def test_a_hook_gets_stocks_mask_for_packed_rows():
