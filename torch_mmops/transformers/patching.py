@@ -33,10 +33,8 @@ def patches_of(module: nn.Module) -> tuple[Patch, ...]:
 
 def is_current(module: nn.Module) -> bool:
     """False once another tool has changed the code that its patches stand in for, which then runs."""
-    cls = type(module)
-    return hold(getattr(cls, "_mmops_assumptions", ())) and _inherits(
-        module, getattr(cls, "_mmops_helpers", ())
-    )
+    helpers = getattr(type(module), "_mmops_helpers", ())
+    return hold(getattr(type(module), "_mmops_assumptions", ())) and _inherits(module, helpers)
 
 
 def _inherits(module: nn.Module, helpers: Iterable[Link]) -> bool:

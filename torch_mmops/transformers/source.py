@@ -20,7 +20,7 @@ from torch_mmops.transformers.patches import Foreign, Method, Unfit
 Link = tuple[Any, str, Any]  # a class or a Python module, an attribute of it, and its value
 PLAIN = bool, int, float, str, type(None), torch.dtype
 _CODE = FunctionType, staticmethod, property
-_TRUSTED = {"builtins", "torch", "transformers", "kernels"}
+_TRUSTED = {"torch", "transformers", "kernels"}
 
 
 class Reach(NamedTuple):
@@ -138,7 +138,8 @@ def _authors(function: Any) -> Iterator[str]:
 
 def is_trusted(function: Any) -> bool:
     """Whether it and all that it wraps are torch's or transformers' own."""
-    return all(author.partition(".")[0] in _TRUSTED for author in _authors(function))
+    authors = [str(function.__module__)] if inspect.isbuiltin(function) else _authors(function)
+    return all(author.partition(".")[0] in _TRUSTED for author in authors)
 
 
 def originals(*places: tuple[Any, str]) -> tuple[Link, ...]:
