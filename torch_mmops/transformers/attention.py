@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from torch_mmops.transformers import caches, source
 from torch_mmops.transformers.patches import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name, is_in_force, own_class
-from torch_mmops.transformers.wrappers import has_pre_hooks, is_jit_tracing
+from torch_mmops.transformers.wrappers import has_pre_hooks, is_traced
 
 REGISTRY = "ALL_ATTENTION_FUNCTIONS"
 _flash_forward = torch.ops.aten._flash_attention_forward.default
@@ -50,9 +50,7 @@ class Sequences(NamedTuple):
 
 
 def needs_static_shapes() -> bool:
-    if torch.compiler.is_compiling() or is_jit_tracing():
-        return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_traced() or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def _calls_torchs(function: Method | None) -> bool:

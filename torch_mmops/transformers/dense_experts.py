@@ -14,7 +14,7 @@ from torch_mmops.transformers import experts, probe, twins
 from torch_mmops.transformers.mlp import activation_of
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import is_in_force
-from torch_mmops.transformers.wrappers import has_hooks, is_distributed
+from torch_mmops.transformers.wrappers import has_hooks, is_distributed, is_fsdp_unit
 
 _PARTS = {"router", "experts", "shared_expert"}
 _ROUTER = "_mmops_router"  # the `forward` that was proved to leave all but `top_k` scores zero
@@ -39,7 +39,7 @@ def _takes_packed_rows(block: Any) -> bool:
         return False
     if type(block.router).forward is not vars(block)[_ROUTER]:
         return False
-    is_sharded = is_distributed(bank.down_proj) and not hasattr(bank, "unshard")  # other than by FSDP2
+    is_sharded = is_distributed(bank.down_proj) and not is_fsdp_unit(bank)
     return not (is_sharded or experts.is_quantized(bank)) and activation_of(bank.act_fn) is not None
 
 

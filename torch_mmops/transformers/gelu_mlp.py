@@ -12,7 +12,7 @@ from torch_mmops.transformers import probe, purity, source, twins
 from torch_mmops.transformers.mlp import activation_of, name_of
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
-from torch_mmops.transformers.wrappers import is_jit_tracing, is_plain_linear
+from torch_mmops.transformers.wrappers import is_plain_linear, is_traced
 
 _WHAT = "an MLP with a GELU"
 _OPS = {"mm", "mul", "add", "pow", "tanh", "gelu"}
@@ -31,7 +31,7 @@ class Form(NamedTuple):
 def _is_served(x: Any, up: Any) -> bool:
     if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or not is_plain_linear(up) or up.bias is None:
         return False
-    is_plain_call = not (torch.is_grad_enabled() or torch.compiler.is_compiling() or is_jit_tracing())
+    is_plain_call = not (torch.is_grad_enabled() or is_traced())
     is_dual = torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
     return is_plain_call and not (is_dual or torch.is_autocast_enabled("cuda")) and x.element_size() == 2
 

@@ -14,7 +14,7 @@ import torch_mmops as mm
 from torch_mmops.transformers import probe, source
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import by_name, own_class
-from torch_mmops.transformers.wrappers import is_jit_tracing
+from torch_mmops.transformers.wrappers import is_traced
 
 GRIDS = "grid_thw"
 _SIZES, _LONGEST = "_mmops_sizes", "_mmops_longest"
@@ -113,8 +113,7 @@ def _forward(stock: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
     kwargs = by_name(tower, args, kwargs)
     pixels, grids = kwargs.get(type(tower)._mmops_parameters[0]), kwargs.get(GRIDS)
     if isinstance(pixels, Tensor) and isinstance(grids, Tensor):
-        is_traced = torch.compiler.is_compiling() or is_jit_tracing()
-        is_served = not is_traced and _READY_MADE.isdisjoint(kwargs)
+        is_served = not is_traced() and _READY_MADE.isdisjoint(kwargs)
         kwargs[GRIDS] = _with_sizes(grids, pixels.device) if is_served else grids.to(pixels.device)
     return stock(tower, **kwargs)
 

@@ -12,7 +12,7 @@ from torch_mmops.transformers import attention, probe, source, towers, twins
 from torch_mmops.transformers.attention import Sequences
 from torch_mmops.transformers.patches import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.patching import own_class
-from torch_mmops.transformers.wrappers import is_jit_tracing
+from torch_mmops.transformers.wrappers import is_jit_tracing, is_traced
 
 _WHAT = "attention within each image"
 _IS_FLASH, _BLOCK_MASK = "is_flash_attention_requested", "generate_block_attention_mask"
@@ -83,7 +83,7 @@ def _masked_tower_forward(
     stack: tuple[str, str], stock: Method, tower: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     layers, name = tower.get_submodule(stack[0]), stack[1]
-    is_served = not (torch.compiler.is_compiling() or is_jit_tracing()) and attention.is_sdpa(tower.config)
+    is_served = not is_traced() and attention.is_sdpa(tower.config)
     is_served = is_served and attention.take_sequences(layers, name, is_causal=False)
     if is_served and not attention.shows_mask_to_a_hook(layers, name):
         return stock(tower, *args, **kwargs)

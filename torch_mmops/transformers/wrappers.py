@@ -80,19 +80,28 @@ def is_plain_linear(module: Any) -> bool:
     return is_stock and type(module.weight) in (nn.Parameter, Tensor)
 
 
+def is_fsdp_unit(module: nn.Module) -> bool:
+    """FSDP2 gives each a hook before its forward and one after, which read no argument."""
+    return hasattr(type(module), "unshard")
+
+
 def has_pre_hooks(module: nn.Module) -> bool:
-    """Other than FSDP2's, which reads no argument."""
-    return len(module._forward_pre_hooks) > int(hasattr(type(module), "unshard"))
+    """Other than FSDP2's."""
+    return len(module._forward_pre_hooks) > int(is_fsdp_unit(module))
 
 
 def has_hooks(module: nn.Module) -> bool:
     """Other than FSDP2's."""
     after = len(module._forward_hooks) + len(module._backward_hooks) + len(module._backward_pre_hooks)
-    return has_pre_hooks(module) or after > int(hasattr(type(module), "unshard"))
+    return has_pre_hooks(module) or after > int(is_fsdp_unit(module))
 
 
 def is_distributed(tensor: Tensor | None) -> bool:
     return hasattr(tensor, "device_mesh")
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_jit_tracing()
 
 
 def is_left_to_the_compiler(x: Tensor) -> bool:
