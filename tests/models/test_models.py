@@ -5,6 +5,7 @@ import gc
 import inspect
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -129,21 +130,22 @@ def test_features_may_be_left_over(name, device):
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "llava", "idefics3", "smolvlm", "internvl"])
-def test_the_merge_makes_no_sync(name, cuda):
+def test_the_merge_makes_no_sync(name, device):
     """The tower and the language model's masks have syncs of their own, so they are taken out."""
-    model = stock_and_patched(name, cuda, torch.bfloat16)[1].model
-    batch = tiny_models.batch(name, cuda, torch.bfloat16, video=False)
+    model = tiny_models.model(name, device, torch.bfloat16).model
+    patch(model, only="merge")  # another patch of its forward would stand back for the override below
+    batch = tiny_models.batch(name, device, torch.bfloat16, video=False)
     images = {key: value for key, value in batch.items() if key in ("pixel_values", "image_grid_thw")}
     features = model.get_image_features(**images, return_dict=True)
-    images |= {key: value.cpu() for key, value in images.items() if "grid" in key}  # or it would be read
     model.get_image_features = lambda *args, **kwargs: features
     rows, length = batch["input_ids"].shape
-    positions = torch.arange(length, device=cuda).expand(rows, -1)
-    mask = torch.ones(rows, 1, length, length, dtype=torch.bool, device=cuda).tril()
-    with no_sync(), OpNames() as seen:
+    positions = torch.arange(length, device=device).expand(rows, -1)
+    mask = torch.ones(rows, 1, length, length, dtype=torch.bool, device=device).tril()
+    with no_sync() if mask.is_cuda else nullcontext(), OpNames() as seen:
         out = model(batch["input_ids"], attention_mask=mask, position_ids=positions, **images)
         out.last_hidden_state.sum().backward()
     assert {"mmops::masked_scatter_rows", "mmops::combine"} & seen.names
+    assert not {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_scatter"} & seen.names
     assert model.get_input_embeddings().weight.grad.any()
 
 
