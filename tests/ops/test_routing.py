@@ -167,6 +167,20 @@ def test_exact_sizes_trace(device, tracer):
         )
 
 
+@pytest.mark.parametrize(("count", "groups"), [(8, 4), (20_000, 4), (20_000, 700)])
+def test_a_strict_local_plan_takes_one_id_for_padding(count, groups, device):
+    local_plan, keys = torch.ops.mmops._local_plan, torch.randint(groups + 1, (count, 2), device=device)
+    keys[0, 0] = groups
+    expected = mm.route_plan(keys.masked_fill(keys == groups, -1), groups)
+    torch.testing.assert_close(local_plan(keys, groups, True), tuple(expected))
+    for wrong in groups + 1, 2**40, -1, -(2**63):
+        keys[0, 0] = wrong
+        torch.testing.assert_close(local_plan(keys, groups), tuple(expected))
+        assert f"expert {wrong} is out of range for {groups} experts" in fault_of(
+            local_plan, keys, groups, True
+        )
+
+
 def test_faults(device):
     plan, x = plan_of([1, 0, 1], 2, device), torch.ones(3, 4, device=device)
     ints = lambda *values: torch.tensor(values, dtype=torch.int32, device=device)  # noqa: E731

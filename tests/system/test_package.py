@@ -33,7 +33,7 @@ mmops::_gated_activation_backward(Tensor grad, Tensor gate, Tensor? up, str acti
 mmops::_grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor
 mmops::_grouped_product(Tensor rows, Tensor matrices, Tensor offsets) -> Tensor
 mmops::_ids_by_key(Tensor ids, Tensor slot) -> Tensor
-mmops::_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)
+mmops::_local_plan(Tensor keys, SymInt num_groups, bool is_strict=False) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
 mmops::_put_(Tensor(a!) x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> ()

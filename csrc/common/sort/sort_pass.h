@@ -12,10 +12,11 @@ constexpr int kMaxBins = 1 << kMaxDigitBits;
 
 // How a label, as the caller gave it, maps to a key: a group, or padding.
 enum class KeyKind : uint8_t {
-  kGroup,  // the label is the group; negative is padding
-  kLocal,  // likewise, and a label past the last group is padding too
-  kMask,   // true is group 0; false is padding
-  kSide,   // zero is group 0, positive is group 1; negative is padding
+  kGroup,   // the label is the group; negative is padding
+  kLocal,   // likewise, and a label past the last group is padding too
+  kExpert,  // the label is the group, and only the one just past the last group is padding
+  kMask,    // true is group 0; false is padding
+  kSide,    // zero is group 0, positive is group 1; negative is padding
 };
 
 // Checks the size of group 0, which is the true count of a mask, on the device and so without a sync.
@@ -72,6 +73,14 @@ struct SortPass {
 
   MMOPS_HOST_DEVICE void check_label(int64_t label, const Faults& faults) const {
     if (kind == KeyKind::kGroup && label >= groups) faults.report(FaultKind::kKey, label, groups);
+    if (kind == KeyKind::kExpert && !within(label, groups + 1))
+      faults.report(FaultKind::kExpert, label, groups);
+  }
+
+  // Of many labels, only the one of the greatest severity need be checked. Where a negative label is a fault,
+  // that order is the unsigned one. This function is its own inverse.
+  MMOPS_HOST_DEVICE int64_t severity(int64_t label) const {
+    return label ^ (kind == KeyKind::kExpert ? INT64_MIN : 0);
   }
 
   MMOPS_HOST_DEVICE void write_bin(int bin, int32_t begin, const Faults& faults) const {

@@ -21,15 +21,15 @@ MMOPS_VECTORIZED void decode(const Labels& format, const Bits* bits, int count, 
   for (int i = 0; i < count; ++i) labels[i] = format.decode(bits[i]);
 }
 
-// Returns the largest label.
+// Returns the greatest severity of a label.
 MMOPS_VECTORIZED int64_t pack(const SortPass pass, const int64_t* labels, int64_t first, int count,
                               uint64_t* __restrict entries) {
-  int64_t largest = -1;
+  int64_t worst = INT64_MIN;
   for (int i = 0; i < count; ++i) {
     entries[i] = pass.format.pack(pass.key_of(labels[i]), first + i);
-    largest = std::max(largest, labels[i]);
+    worst = std::max(worst, pass.severity(labels[i]));
   }
-  return largest;
+  return worst;
 }
 
 // The entries from `first` on: those of the pass before, or else the labels, packed into `buffer`.
@@ -45,7 +45,7 @@ const uint64_t* read_entries(const SortPass& pass, int64_t first, int count, uin
     else
       for (int i = 0; i < count; ++i) labels[i] = from.decode(from.load<Bits>(first + i));
   });
-  pass.check_label(pack(pass, labels, first, count, buffer), faults);
+  pass.check_label(pass.severity(pack(pass, labels, first, count, buffer)), faults);
   return buffer;
 }
 

@@ -48,7 +48,7 @@ Counts counts_of(const SortPass& pass, const sort_pass::Policy& policy) {
 struct Items {
   uint64_t entries[kMaxItems];
   int valid;
-  int64_t largest_label = -1;
+  int64_t worst = INT64_MIN;  // the greatest severity of a label
 
   __device__ Items(const SortPass& pass, int items) {
     const int lane = threadIdx.x % kWarpSize;
@@ -67,7 +67,7 @@ struct Items {
     });
     for_each([&](int i) {
       entries[i] = pass.format.pack(pass.key_of(labels[i]), first + i * kWarpSize);
-      largest_label = max(largest_label, labels[i]);
+      worst = max(worst, pass.severity(labels[i]));
     });
   }
 
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       total += count;
     }
   }
-  pass.check_label(items.largest_label, faults);
+  pass.check_label(pass.severity(items.worst), faults);
 
   // Rank each entry among those of its warp and bin.
   int ranks[kMaxItems];

@@ -9,8 +9,18 @@ std::string describe(const Fault& fault) {
   const int64_t value = fault.value, bound = fault.bound;
   switch (fault.kind) {
     case FaultKind::kKey: return c10::str("key ", value, " is out of range for ", bound, " groups");
+    case FaultKind::kExpert:
+      return c10::str("expert ", value, " is out of range for ", bound, " experts; only ", bound,
+                      " itself, which expert parallelism uses, is padding");
     case FaultKind::kSlot: return c10::str("slot ", value, " is out of range for ", bound, " packed rows");
     case FaultKind::kSource: return c10::str("source ", value, " is out of range for ", bound, " keys");
+    case FaultKind::kPairing:
+      return c10::str("the plan's slot and source disagree about key ", value, " and packed row ", bound);
+    case FaultKind::kPlanEntry:
+      return c10::str("the plan was made of other keys: its packed row ", value, " does not fit index");
+    case FaultKind::kPlanCount:
+      return c10::str("the plan was made of other keys, or has a capacity: it packs ", value,
+                      " keys, but index names ", bound);
     case FaultKind::kIndex: return c10::str("index ", value, " is out of range for size ", bound);
     case FaultKind::kOffset: return c10::str("offset ", value, " is outside 0..", bound);
     case FaultKind::kOffsetOrder: return c10::str("offsets decrease, from ", bound, " to ", value);

@@ -74,10 +74,12 @@ Plan sorted(const Op& op, const Backend& backend, In keys, KeyKind kind, const P
   return plan;
 }
 
-Plan local_plan(In keys, SymInt num_groups) {
+Plan local_plan_shape(In keys, SymInt num_groups, bool) { return plan_shape(keys, num_groups); }
+
+Plan local_plan(In keys, SymInt num_groups, bool is_strict) {
   const Plan plan = plan_shape(keys, num_groups);
   const Op op("route_plan", {"keys", keys});
-  return sorted(op, op.open(), keys, KeyKind::kLocal, plan);
+  return sorted(op, op.open(), keys, is_strict ? KeyKind::kExpert : KeyKind::kLocal, plan);
 }
 
 Plan route_plan_shape(In keys, SymInt num_groups, std::optional<SymInt> capacity) {
@@ -271,9 +273,11 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define<join_rows_shape, join_rows>(
       library, "join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> Tensor");
 
-  // For expert parallelism, which names the experts of other ranks by keys past the last local one.
-  define<plan_shape, local_plan>(
-      library, "_local_plan(Tensor keys, SymInt num_groups) -> (Tensor slot, Tensor source, Tensor offsets)");
+  // For expert parallelism, which names the experts of other ranks by keys past the last local one. With
+  // `is_strict` that key is `num_groups`, and any other that names no group is a fault.
+  define<local_plan_shape, local_plan>(library,
+                                       "_local_plan(Tensor keys, SymInt num_groups, bool is_strict=False) -> "
+                                       "(Tensor slot, Tensor source, Tensor offsets)");
   define<scaled_dispatch<dispatch_shape>, scaled_dispatch<dispatch>>(
       library,
       "_scaled_dispatch(Tensor x, Tensor slot, Tensor source, Tensor? weights, SymInt size) -> Tensor");
