@@ -6,12 +6,15 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist worksteal
 CSRC = $(shell find csrc -type f)
 # The torch to install if the environment has none.
 TORCH ?= torch>=2.11
+# Asked only when a recipe uses it, by which time torch is installed.
+HAS_GPU = $(shell $(PYTHON) -c 'import torch; print(int(torch.cuda.is_available()))')
 export PATH := $(PREFIX)/bin:$(PATH)
 
 .PHONY: demo test sanitize-cpu sanitize-cuda check-kernels check-packaging bench docs lint format test-build toolchain
 
+# With no GPU to run them on, the demo compiles the CUDA kernels only if MMOPS_CUDA=1 asks for them.
 demo: toolchain
-	$(INSTALL) --no-build-isolation --editable .
+	MMOPS_CUDA=$(or $(MMOPS_CUDA),$(HAS_GPU)) $(INSTALL) --quiet --no-build-isolation --editable '.[transformers]'
 	$(PYTHON) -m torch_mmops
 
 test: test-build

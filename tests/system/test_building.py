@@ -1,9 +1,11 @@
-"""What setup.py and the build backend do in environments unlike this one."""
+"""What setup.py, the build backend and the Makefile do in environments unlike this one."""
 
 import importlib.util
 import json
+import os
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -106,3 +108,25 @@ def test_uv_is_told_not_to_hide_torch(isolated_by_uv, tmp_path, monkeypatch):
             requires()
     else:
         assert requires() == ["torch>=2.11", "numpy"]
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "asked", "demo_builds"),
+    [(False, "", "0"), (True, "", "1"), (False, "1", "1"), (True, "0", "0")],
+)
+def test_the_demo_alone_leaves_out_cuda_where_there_is_no_gpu(has_gpu, asked, demo_builds, tmp_path):
+    """A stand-in for Python prints the setting that each build is given."""
+    python = tmp_path / "bin/python"
+    python.parent.mkdir()
+    python.write_text(
+        f'#!/bin/sh\ncase "$*" in *is_available*) echo {int(has_gpu)};; *--editable*) echo "[$MMOPS_CUDA]";; esac'
+    )
+    python.chmod(0o755)
+    env = {"PATH": os.environ["PATH"], "VIRTUAL_ENV": str(tmp_path)} | (
+        {"MMOPS_CUDA": asked} if asked else {}
+    )
+    printed = subprocess.check_output(["make", "--silent", "demo", "test"], cwd=ROOT, env=env, text=True)
+    assert [line for line in printed.splitlines() if line.startswith("[")] == [
+        f"[{demo_builds}]",
+        f"[{asked}]",
+    ]

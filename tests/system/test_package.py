@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 import textwrap
 from pathlib import Path
@@ -11,6 +12,8 @@ import torch
 from expecttest import assert_expected_inline
 
 import torch_mmops as mm
+from torch_mmops import __main__ as demo
+from torch_mmops._demo import table as demo_table
 from torch_mmops._extension import BUILD
 
 from helpers import run_python, stored_schemas
@@ -146,8 +149,56 @@ def test_compile_reuses_no_graph_that_another_build_traced(tmp_path):
     assert printed == ["mine+mmops.old 0 0\n", "mine+mmops.new 0 0\n", "mine+mmops.new 1 2\n"]
 
 
+DEMO = "import runpy; runpy.run_module('torch_mmops', run_name='__main__')"
+FAMILIES = ["modality routing", "stack", "index_put", "segment sums", "permute"]
+
+
+def timed_rows(printed):
+    """The start of each row of the demo that has both times and their ratio."""
+    return re.findall(r"^  (.+?)(?:  |,).* ms .* ms .*x$", printed, re.MULTILINE)
+
+
 @pytest.mark.slow
-def test_self_check():
-    assert "the results match" in run_python(
-        "import runpy; runpy.run_module('torch_mmops', run_name='__main__')"
-    )
+def test_the_demo_times_each_family_and_a_step():
+    printed = run_python(DEMO, HF_HUB_OFFLINE="1")
+    assert timed_rows(printed) == [*FAMILIES, "a training step of a random Qwen3-VL"]
+    stock, patched = map(float, re.search(r"loss is (\S+) stock, and (\S+) patched", printed).groups())
+    assert patched == pytest.approx(stock, rel=0.01)
+    assert "the results match" in printed
+
+
+@pytest.mark.slow
+def test_without_transformers_the_demo_checks_the_ops_and_says_what_to_install():
+    printed = run_python(f"import sys; sys.modules['transformers'] = None; {DEMO}")
+    assert timed_rows(printed) == FAMILIES
+    assert "pip install 'transformers>=" in printed
+    assert "the results match" in printed
+
+
+@pytest.mark.parametrize(
+    ("version", "is_enough"), [("4.57.1", False), ("5.9.0", False), ("5.18.0.dev0", True)]
+)
+def test_the_demo_leaves_out_an_old_transformers(version, is_enough, monkeypatch):
+    monkeypatch.setattr(demo.metadata, "version", lambda name: version)
+    assert demo.has_transformers() == is_enough
+
+
+@pytest.mark.parametrize("op", ["combine", "stack", "index_put_", "segment_reduce", "permute"])
+def test_the_demo_fails_on_a_wrong_op(op, monkeypatch):
+    right = getattr(mm, op)
+    monkeypatch.setattr(mm, op, lambda *args: right(*args) + 1)
+    monkeypatch.setattr(demo_table, "print_times", lambda *args: None)
+    with pytest.raises(AssertionError, match="Tensor-likes are not"):
+        demo.ops.show("cpu")
+
+
+def test_the_demo_fails_on_a_wrong_patch_whose_loss_is_right(monkeypatch):
+    """A random model's loss is near the log of its vocabulary whatever it computes."""
+    from torch_mmops._demo import model
+
+    def wrong_patch(patched, **options):
+        patched.lm_head.weight.register_hook(torch.neg)
+
+    monkeypatch.setattr(model, "patch", wrong_patch)
+    with pytest.raises(AssertionError, match="gradient is off stock's"):
+        model.show("cpu")

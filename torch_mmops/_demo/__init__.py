@@ -1,0 +1,1 @@
+"""The parts of `python -m torch_mmops`. Only `model` needs transformers."""
