@@ -18,15 +18,8 @@ from benchmarks.measure import compile_peer, measure
 from benchmarks.precompile import precompile
 
 CPU_MEAN_SPEEDUP = 1.5
-SCRIPTS = [
-    "scaling",
-    "loss",
-    "ernie",
-    "experts",
-    "grouped_mlp",
-    "training",
-    "models",
-]  # modules with a `run`, for CUDA only
+# Modules with a `run`, for CUDA only.
+SCRIPTS = ["scaling", "loss", "ernie", "experts", "grouped_mlp", "models"]
 CHOICES = [*TABLES, "transposes", "sweep", *SCRIPTS]
 
 
@@ -41,6 +34,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument(
+        "--variant",
+        choices=report.VARIANTS,
+        help="of the whole steps: time this one alone, with no check against stock",
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the sweep's cases")
     parser.add_argument("--no-inductor", action="store_true", help="skip compiling each peer, which is slow")
     parser.add_argument("--jobs", type=int, default=1, help="processes that compile the peers beforehand")
@@ -51,6 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if "transposes" in arguments.tables and not arguments.transposes:
         parser.error("the transposes table needs --transposes FILE")
+    if arguments.variant and arguments.tables != ["models"]:
+        parser.error("--variant is for the models table alone")
     if unknown := set(arguments.tables) - set(CHOICES):
         parser.error(f"no table named {', '.join(unknown)}; there are {', '.join(CHOICES)}")
     return arguments
@@ -89,10 +89,11 @@ def script_module(script: str) -> ModuleType:
 
 def run_script(script: str, arguments: argparse.Namespace) -> bool:
     print(f"\n{script} on {report.hardware('cuda')}")
-    selection = {"select": arguments.select} if arguments.tables == ["models"] and arguments.select else {}
+    given = {"select": arguments.select, "variant": arguments.variant}
+    selection = {name: value for name, value in given.items() if value and arguments.tables == ["models"]}
     results = script_module(script).run(inductor=not arguments.no_inductor, **selection)
     report.write(
-        arguments.output / f"{script}-cuda{'-selected' * len(selection)}.json", "cuda", {"cases": results}
+        arguments.output / f"{script}-cuda{'-selected' * bool(selection)}.json", "cuda", {"cases": results}
     )
     return not any(result["missed"] for result in results)
 

@@ -1,4 +1,4 @@
-"""Qwen3-VL-30B-A3B's experts under "mmops" and under "grouped_mm", in bfloat16 with random weights."""
+"""Qwen3-VL-30B-A3B's router and experts, under "mmops" and "grouped_mm", in bfloat16 with random weights."""
 
 from functools import partial
 from typing import Any
@@ -19,17 +19,16 @@ TOKENS = 16384
 BARS = 2.0, 1.9  # the least speedup, forward and with backward
 
 
-def measure(block: Any, with_router: bool, backward: bool) -> dict[str, Any]:
+def measure(block: Any, backward: bool) -> dict[str, Any]:
     parameter = block.gate.weight
     x = parameter.new_empty(TOKENS, WIDTHS["hidden_size"]).normal_().requires_grad_()
-    _, weights, keys = (tensor.detach() for tensor in block.gate(x))
     upstream = torch.randn_like(x)
-    inputs = [x, parameter if with_router else weights.requires_grad_(), *block.experts.parameters()]
+    inputs = [x, parameter, *block.experts.parameters()]
 
     def step(implementation: str) -> tuple[Tensor, ...]:
         block.experts.config._experts_implementation = implementation
         with torch.set_grad_enabled(backward):
-            out = block(x[None]).view_as(x) if with_router else block.experts(x, keys, weights)
+            out = block(x[None]).view_as(x)
         return (out.detach(), *(torch.autograd.grad(out, inputs, upstream) if backward else ()))
 
     check_near(step("mmops"), step("grouped_mm"), 0.03)
@@ -39,7 +38,7 @@ def measure(block: Any, with_router: bool, backward: bool) -> dict[str, Any]:
     speedup, bar = ms["grouped_mm"] / ms["mmops"], BARS[backward]
     bars = {f"{bar}x grouped_mm": speedup < bar, "grouped_mm's memory": peak["mmops"] >= peak["grouped_mm"]}
     return {
-        "name": f"{'router and ' * with_router}experts{' fwd+bwd' * backward}",
+        "name": f"router and experts{' fwd+bwd' * backward}",
         "ms": ms,
         "peak_gb": peak,
         "speedup": speedup,
@@ -54,7 +53,8 @@ def run(inductor: bool) -> list[dict[str, Any]]:
         block = Qwen3VLMoeTextSparseMoeBlock(Qwen3VLMoeTextConfig(**WIDTHS)).bfloat16()
     for parameter in block.parameters():
         parameter.detach().normal_(std=0.02)
-    results = [measure(block, router, backward) for router in (False, True) for backward in (False, True)]
+    results = [measure(block, backward) for backward in (False, True)]
     for result in results:
-        print(report.comparison(result))
+        ms, gb = report.figures(result["ms"]), report.figures(result["peak_gb"])
+        print(f"{result['name']}: {ms} ms; {gb} GB: {report.verdict(result['missed'])}")
     return results

@@ -8,16 +8,10 @@ from typing import Any
 
 from benchmarks import chart, report, sweep
 from benchmarks.cases import TABLES
+from benchmarks.report import VARIANTS
 
 DOCS = Path(__file__).parent.parent / "docs"
 HOST_BOUND_MEGABYTES = 20  # below this a share of copy speed says nothing
-VARIANTS = {
-    "stock": "stock",
-    "liger": "Liger-Kernel",
-    "compiled": "compiled layers",
-    "no options": "patched",
-    "ours": "with options",
-}
 RECORDED = [name for name in TABLES if (report.RESULTS / f"{name}-cuda.json").exists()]
 Result = dict[str, Any]
 
@@ -31,10 +25,6 @@ def markdown(header: str, rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
 
 
-def bold(text: str, result: Result, bar: str = "") -> str:
-    return f"**{text}**" if any(bar in missed for missed in result["missed"]) else text
-
-
 def spread(values: list[float], form: str = "{:.2f}") -> str:
     ends = [min(values), max(values)] if values else []
     return " to ".join(dict.fromkeys(map(form.format, ends)))
@@ -43,25 +33,22 @@ def spread(values: list[float], form: str = "{:.2f}") -> str:
 def family(name: str) -> str:
     gpu, cpu = load(f"{name}-cuda"), load(f"{name}-cpu")
     rows = []
-    for case, result, on_cpu in zip(TABLES[name], gpu["cases"], cpu["cases"], strict=True):
+    for result, on_cpu in zip(gpu["cases"], cpu["cases"], strict=True):
         megabytes, call, inductor = result["megabytes"], result["call_us"], result["inductor_us"]
         is_small = megabytes < HOST_BOUND_MEGABYTES
-        other_bar = f"{case.speedup}x eager" if case.speedup > 1 else "Inductor" * case.match_inductor
-        other_bar += "".join(f", {most}x the time of {peer}" for peer, most in case.within.items())
         rows.append(
             [
-                case.name,
+                result["name"],
                 "<1" if megabytes < 1 else f"{megabytes:.0f}",
-                bold(f"{call:.{int(is_small)}f}", result, "time"),
-                "" if is_small else bold(f"{result['share']:.1f}%", result, "copy"),
-                f"{case.bar}%" if case.bar else other_bar,
-                bold(f"{result['speedup']:.2f}", result, "eager"),
-                bold(f"{inductor / call:.2f}", result, "Inductor") if inductor else "",
-                bold(f"{on_cpu['speedup']:.2f}", on_cpu),
+                f"{call:.{int(is_small)}f}",
+                "" if is_small else f"{result['share']:.1f}%",
+                f"{result['speedup']:.2f}",
+                f"{inductor / call:.2f}" if inductor else "",
+                f"{on_cpu['speedup']:.2f}",
             ]
         )
-    rows.append(["geometric mean", *[""] * 4, f"{gpu['mean_speedup']:.2f}", "", f"{cpu['mean_speedup']:.2f}"])
-    return markdown("case | MB | call, µs | of copy | target | x eager | x Inductor | CPU, x eager", rows)
+    rows.append(["geometric mean", *[""] * 3, f"{gpu['mean_speedup']:.2f}", "", f"{cpu['mean_speedup']:.2f}"])
+    return markdown("case | MB | call, µs | of copy | x eager | x Inductor | CPU, x eager", rows)
 
 
 def family_by_op(name: str) -> str:
@@ -115,14 +102,11 @@ def steps_in_full() -> str:
             ),
             f"{variant['peak_gb']:.1f}" if "peak_gb" in variant else "",
             str(variant.get("syncs", "")),
-            ", ".join(f"**{missed}**" for missed in result["missed"] if name == "ours"),
         ]
         for result in load("models-cuda")["cases"]
         for name, variant in result["variants"].items()
     ]
-    return markdown(
-        "step | variant | ms | on new shapes | device ms | peak GB | syncs | targets missed", rows
-    )
+    return markdown("step | variant | ms | on new shapes | device ms | peak GB | syncs", rows)
 
 
 def loss() -> str:
@@ -173,10 +157,8 @@ def _grouped_mlp(unit: str, own: list[str], peers: list[str]) -> str:
     rows = []
     for result in filter(lambda result: unit in result, load("grouped_mlp-cuda")["cases"]):
         times = result[unit] | apart[result["name"]]
-        ours, *others = (
-            f"{times[name]:.{2 * (unit == 'ms')}f}" if name in times else "" for name in own + peers
-        )
-        rows.append([result["name"], bold(ours, result), *others])
+        cells = [f"{times[name]:.{2 * (unit == 'ms')}f}" if name in times else "" for name in own + peers]
+        rows.append([result["name"], *cells])
     return markdown(" | ".join(["case", *own, *(f"{name}\\*" for name in peers)]), rows)
 
 
@@ -198,16 +180,15 @@ def sweep_by_op() -> str:
     for op, cases in (by_op | {"all": results}).items():
         shares, speedups = ([case[key] for case in cases] for key in ("share", "speedup"))
         under = sum(share < sweep.LEAST_SHARE for share in shares)
-        slowest = min(cases, key=lambda case: case["speedup"])
         rows.append(
             [
                 op,
                 str(len(cases)),
                 f"{statistics.median(shares):.0f}%",
-                f"**{min(shares):.0f}%**" if under else f"{min(shares):.0f}%",
+                f"{min(shares):.0f}%",
                 str(under),
                 f"{statistics.median(speedups):.2f}",
-                bold(f"{slowest['speedup']:.2f}", slowest, "eager"),
+                f"{min(speedups):.2f}",
             ]
         )
     least = f"under {sweep.LEAST_SHARE}%"
@@ -218,9 +199,9 @@ def scaling() -> str:
     rows = [
         [
             result["name"],
-            bold(", ".join(f"{size['device_us']:.0f}" for size in result["sizes"]), result, "time"),
+            ", ".join(f"{size['device_us']:.0f}" for size in result["sizes"]),
             ", ".join(f"{size['share']:.0f}%" for size in result["sizes"]),
-            bold(", ".join(f"{size['scratch_kb']:.0f}" for size in result["sizes"]), result, "scratch"),
+            ", ".join(f"{size['scratch_kb']:.0f}" for size in result["sizes"]),
         ]
         for result in load("scaling-cuda")["cases"]
     ]

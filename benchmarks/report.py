@@ -10,6 +10,14 @@ import torch
 
 RESULTS = Path(__file__).parent / "results"
 HEADER = f"{'MB':>6} {'call µs':>9} {'of copy':>8} {'bar':>4} {'x eager':>8} {'x Inductor':>10}"
+# The variants of a whole step, and what the tables call them.
+VARIANTS = {
+    "stock": "stock",
+    "liger": "Liger-Kernel",
+    "compiled": "compiled layers",
+    "no options": "patched",
+    "ours": "with options",
+}
 
 
 def verdict(missed: list[str]) -> str:
@@ -27,17 +35,6 @@ def row(result: dict[str, Any]) -> str:
         f"{result['bar'] or '':>4} {result['speedup']:8.2f} {inductor:>10}  "
         f"{result['name']}: {verdict(result['missed'])}"
     )
-
-
-def comparison(result: dict[str, Any]) -> str:
-    """Of a model before and after."""
-    units = {"ms": "ms", "peak_gb": "GB", "syncs": "syncs"}
-    pairs = [
-        " -> ".join(f"{value:.4g}" for value in result[key].values()) + f" {unit}"
-        for key, unit in units.items()
-        if key in result
-    ]
-    return f"{result['name']}: {', '.join(pairs)}; {result['speedup']:.2f}x: {verdict(result['missed'])}"
 
 
 def hardware(device: str) -> str:

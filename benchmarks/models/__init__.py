@@ -67,6 +67,10 @@ def variants_of(row: Row, inductor: bool) -> list[str]:
     ]
 
 
+def record(model: str, job: str, by_variant: dict[str, dict[str, Any]], missed: list[str]) -> dict[str, Any]:
+    return {"name": f"{model} {job}", "model": model, "job": job, "variants": by_variant, "missed": missed}
+
+
 def compare(row: Row, by_variant: dict[str, dict[str, Any]]) -> dict[str, Any]:
     stock, ours = by_variant["stock"], by_variant["ours"]
     expected = stock["result"]
@@ -87,14 +91,7 @@ def compare(row: Row, by_variant: dict[str, dict[str, Any]]) -> dict[str, Any]:
         "new shapes": is_whole and ours["new_shapes_ms"] > NEW_SHAPES_SLACK * ours["ms"],
         "Liger-Kernel": liger and slowest > liger["ms"],
     }
-    missed = [bar for bar, is_missed in bars.items() if is_missed]
-    return {
-        "name": f"{row.model} {row.job}",
-        "model": row.model,
-        "job": row.job,
-        "variants": by_variant,
-        "missed": missed,
-    }
+    return record(row.model, row.job, by_variant, [bar for bar, is_missed in bars.items() if is_missed])
 
 
 def in_new_process(model: str, variant: str, jobs: list[str]) -> dict[str, dict[str, Any]]:
@@ -119,11 +116,23 @@ def run_model(model: str, selected: list[Row], inductor: bool) -> Iterator[dict[
         yield result
 
 
-def run(inductor: bool, select: str = "") -> list[dict[str, Any]]:
-    if not (rows := [row for row in ROWS if re.search(select, f"{row.model} {row.job}")]):
-        sys.exit(f"no whole step matches {select}")
+def run_variant(model: str, selected: list[Row], variant: str) -> Iterator[dict[str, Any]]:
+    """Times one variant alone. Without stock there is no result to check, and no bar."""
+    jobs = [row.job for row in selected if row.model == model]
+    for job, measured in in_new_process(model, variant, jobs).items():
+        del measured["result"]
+        measured["ms"] = statistics.median(measured["runs_ms"])
+        shown = {key: measured[key] for key in ("ms", "new_shapes_ms", "peak_gb", "syncs") if key in measured}
+        print(f"{model} {job}, {variant}: {report.figures(shown)}", flush=True)
+        yield record(model, job, {variant: measured}, missed=[])
+
+
+def run(inductor: bool, select: str = "", variant: str = "") -> list[dict[str, Any]]:
+    rows = [row for row in ROWS if re.search(select, f"{row.model} {row.job}")]
+    if not (rows := [row for row in rows if not variant or variant in variants_of(row, inductor)]):
+        sys.exit(f"no whole step matches {select!r}" + f" and has the variant {variant!r}" * bool(variant))
     return [
         result
         for model in dict.fromkeys(row.model for row in rows)
-        for result in run_model(model, rows, inductor)
+        for result in (run_variant(model, rows, variant) if variant else run_model(model, rows, inductor))
     ]
