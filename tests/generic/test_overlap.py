@@ -1,55 +1,54 @@
-"""In-place ops on overlap that PyTorch cannot see: the values are unspecified, and stay within bounds."""
+"""In-place ops on overlap that PyTorch cannot see. Inputs are read as they were before the call."""
 
-import contextlib
+import random
 
 import pytest
 import torch
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 import torch_mmops as mm
 
+from helpers import message_of
 from table import ENTRIES
 from table.entry import Maker, is_data
 
-each_row = pytest.mark.parametrize(
-    ("row", "strides"), [((37,), (1,)), ((4, 7), (9, 1))], ids=["contiguous", "strided"]
-)
+each_in_place = pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry.writes], ids=str)
 
 
-@each_row
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_rows_that_overlap_their_own_targets(device, accumulate, row, strides):
-    buffer = torch.ones(3000, device=device)
-    x = buffer.as_strided((322, *row), (3, *strides), 1000)
-    # Anywhere, and then each to a row that overlaps it.
-    for index in torch.randint(len(x), (100,)), 3 * torch.arange(100) + 1:
-        mm.index_put_(x, [index.to(device)], x[::3][:100], accumulate)
-        assert (buffer[:1000] == 1).all() and (buffer[2000:] == 1).all() and (buffer >= 1).all()
+def gapped(buffer, shape, start):
+    """Every second element from `start` on."""
+    return buffer[start : start + 2 * shape.numel() : 2].view(shape)
 
 
-@each_row
-@pytest.mark.parametrize("shares_indices", [False, True], ids=["rows", "rows-and-indices"])
-@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry.writes], ids=str)
-def test_arguments_that_slide_along_one_buffer(entry, device, shares_indices, row, strides):
-    buffer = torch.full((3000,), -7, device=device)
-    buffer[1000:2000].random_(2)  # good as keys, indices and counts, until the op writes
-    before = buffer.clone()
+@each_in_place
+@pytest.mark.parametrize("row", [(37,), (4, 7)], ids=str)
+def test_inputs_that_overlap_the_target(entry, row, device, deterministic):
+    args = list(entry.sample(Maker(device, n=100, row=row)))
+    buffer = torch.randint(-9, 9, (60_000,), device=device).float()
+    for i, arg in enumerate(args):
+        if is_data(arg):
+            start = (
+                20_000 * entry.writes.index(i) if i in entry.writes else 2 * random.Random(i).randrange(1, 99)
+            )
+            args[i] = gapped(buffer, arg.shape, start)
+    expected = entry.run(tree_map_only(torch.Tensor, torch.clone, args))
+    torch.testing.assert_close(entry.run(args), expected, rtol=0, atol=0)
 
-    def slide(leaf):
-        if is_data(leaf):
-            steps = (3,) * (leaf.dim() - len(row)) + strides
-        elif shares_indices and torch.is_tensor(leaf) and leaf.dtype != torch.bool:
-            steps = (2,) * leaf.dim()
-        else:
-            return leaf
-        return buffer.as_strided(leaf.shape, steps, 1000 + torch.randint(20, ()).item())
 
-    args = tree_map(slide, entry.sample(Maker(device, n=100, row=row)))
-    with contextlib.suppress(IndexError) if shares_indices else contextlib.nullcontext():
-        entry.run(args)
-        mm.check_errors()
-    assert (buffer[:1000] == -7).all() and (buffer[2000:] == -7).all()
-    assert not torch.equal(buffer, before)
+@each_in_place
+def test_a_target_that_overlaps_itself_is_refused(entry, device):
+    def overlapping(leaf):
+        return leaf.as_strided(leaf.shape, (1,) * leaf.dim()) if is_data(leaf) else leaf
+
+    args = tree_map(overlapping, entry.sample(Maker(device, n=20, row=(4,))))
+    assert "may share one memory location" in message_of(entry.run, args)
+
+
+def test_an_index_that_the_write_overwrites(device):
+    buffer = torch.zeros(5000, 2, dtype=torch.long, device=device)
+    x = buffer[:, 0].copy_(torch.arange(5000).roll(-1))
+    mm.index_put_(x, [buffer[:, 0]], -torch.arange(5000, device=device))
+    assert torch.equal(x.cpu(), -torch.arange(5000).roll(1))
 
 
 @pytest.mark.parametrize("capacity", [40, 600])
@@ -62,3 +61,26 @@ def test_counts_that_the_sum_overwrites(device, capacity):
     bins[0], bins[1] = 0, 1
     mm.grouped_scatter_add_(base, x, counts, bins[:2])
     assert base.tolist() == [[0, 0], [0, 0]]
+
+
+def test_two_targets_are_refused_just_if_they_overlap(device):
+    rng, places, outcomes = random.Random(0), torch.arange(240).view(20, 12), set()
+    x, buffer = torch.ones(0, 3, device=device), torch.zeros(20, 12, device=device)
+    none = torch.zeros(0, dtype=torch.int32, device=device)
+
+    def window():
+        row, column, step = rng.randrange(10), rng.randrange(4), rng.randrange(1, 4)
+        return slice(row, row + rng.randrange(2, 10), rng.randrange(1, 4)), slice(
+            column, column + 3 * step, step
+        )
+
+    for _ in range(300):
+        text, image = window(), window()
+        args = x, buffer[text], buffer[image], none, none, none, True
+        overlaps = torch.isin(places[text].flatten().clone(), places[image].flatten().clone()).any().item()
+        outcomes.add(overlaps)
+        if overlaps:
+            assert "cannot write to" in message_of(mm.text_image_gather_scatter, *args)
+        else:
+            mm.text_image_gather_scatter(*args)
+    assert outcomes == {False, True}

@@ -73,11 +73,12 @@ def test_entries_of_a_sorted_index_put(device, deterministic, accumulate):
     )
 
 
+@pytest.mark.large
 def test_entries_times_cells_of_a_sorted_index_put(device):
-    x = torch.zeros(2**13, dtype=torch.int8, device=device).as_strided([2**11] * 4, [1] * 4)
-    indices = [zeros(device, 2**20, dtype=torch.int32)] * 4
+    x = torch.empty([2**11] * 3, dtype=torch.int8, device=device)
+    indices = [zeros(device, 2**30, dtype=torch.int32)] * 3
     assert message_of(mm.index_put_, x, indices, zeros(device), True) == (
-        f"mmops::index_put_: cannot sort {2**20} keys into {2**44} groups: the two counts together must fit in 64 bits"
+        f"mmops::index_put_: cannot sort {2**30} keys into {2**33} groups: the two counts together must fit in 64 bits"
     )
 
 

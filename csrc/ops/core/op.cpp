@@ -12,6 +12,7 @@
 #include <c10/util/safe_numerics.h>
 
 #include "cuda/runtime/tensors.h"
+#include "ops/core/overlap.h"
 
 namespace mmops {
 namespace {
@@ -185,8 +186,8 @@ void Op::check_not_capturing(const Tensor& tensor, const char* what) const {
 }
 
 void Op::check_writable(Arg arg, std::initializer_list<Arg> inputs) const {
-  TORCH_CHECK(at::has_internal_overlap(arg.tensor) != at::MemOverlap::Yes, *this, "cannot write to ", arg,
-              ": several of its elements share one memory location; clone it first");
+  TORCH_CHECK(!may_overlap_itself(arg.tensor), *this, "cannot write to ", arg,
+              ": several of its elements may share one memory location; clone it first");
   for (const Arg& input : inputs) {
     const auto overlap = at::get_overlap_status(arg.tensor, input.tensor);
     TORCH_CHECK(overlap != at::MemOverlapStatus::Partial && overlap != at::MemOverlapStatus::Full, *this,
@@ -269,7 +270,8 @@ int64_t row_bytes(const Tensor& tensor, int64_t leading) {
 
 Dtype dtype_of(const Tensor& tensor) { return summable_dtype(tensor.scalar_type()).value(); }
 
-Tensor as_stored_in(const Tensor& target, const Tensor& value) {
+Tensor as_stored_in(const Tensor& target, const Tensor& input) {
+  const Tensor value = apart_from(target, input);
   if (value.is_conj() == target.is_conj() && value.is_neg() == target.is_neg()) return value;
   Tensor stored = target.is_conj() ? value.conj() : value;
   if (target.is_neg()) stored = stored._neg_view();

@@ -56,7 +56,8 @@ class Op {
   bool is_capturing() const;            // whether the call is being captured in a CUDA graph
   // Before `tensor`, described as `what`, is copied from the host.
   void check_not_capturing(const Tensor& tensor, const char* what) const;
-  // For an in-place kernel. Meta tensors have no memory to compare, so shape functions do not call it.
+  // For an in-place kernel. It refuses the overlap with an input that PyTorch would; `apart_from` takes care
+  // of the rest. Meta tensors have no memory to compare, so shape functions do not call it.
   void check_writable(Arg arg, std::initializer_list<Arg> inputs) const;
 
   // Views of real tensors. The first `leading` dimensions number the rows.
@@ -90,7 +91,7 @@ Dtype dtype_of(const Tensor& tensor);
 // Note [Lazy conjugates and negatives]
 // The dispatcher resolves these for functional ops. Its fallback for in-place ops needs one mutable argument
 // that is also returned, so ours fall through and store raw bits: this gives the bits that make `target`
-// read as `value`.
-Tensor as_stored_in(const Tensor& target, const Tensor& value);
+// read as `input`. Writing to `target` does not change them.
+Tensor as_stored_in(const Tensor& target, const Tensor& input);
 
 }  // namespace mmops

@@ -5,6 +5,7 @@
 
 #include <ATen/ops/empty_like.h>
 
+#include "ops/core/overlap.h"
 #include "ops/indexing/indexer.h"
 
 namespace mmops {
@@ -46,8 +47,8 @@ void put_in_place(In x, at::TensorList indices, at::IntArrayRef dims, In values,
   check_values(op, x, values, accumulate);
   op.check_writable({"x", x}, {{"values", values}});
   for (const Tensor& index : indices) op.check_writable({"x", x}, {{"an index", index}});
-  Indexer(op, x, {indices, dims}, values.sym_sizes())
-      .put(x, as_stored_in(x, values), accumulate, allow_atomics);
+  const std::vector<Tensor> safe = c10::fmap(indices, [&](In index) { return apart_from(x, index); });
+  Indexer(op, x, {safe, dims}, values.sym_sizes()).put(x, as_stored_in(x, values), accumulate, allow_atomics);
 }
 
 Tensor take_shape(In x, at::TensorList indices, at::IntArrayRef dims, SymIntArrayRef shape) {

@@ -8,6 +8,7 @@
 #include "common/map/modality_steps.h"
 #include "common/move/modality_routes.h"
 #include "common/reduce/choices.h"
+#include "ops/core/overlap.h"
 #include "ops/core/radix_sort.h"
 
 namespace mmops {
@@ -56,7 +57,7 @@ void masked_scatter_rows_in_place(In base, In mask, In src, bool accumulate) {
   masked_scatter_rows_in_place_shape(base, mask, src, accumulate);
   const Op op("masked_scatter_rows_", {"base", base});
   op.check_writable({"base", base}, {{"mask", mask}, {"src", src}});
-  masked_scatter(op, base, base, mask, as_stored_in(base, src), accumulate);
+  masked_scatter(op, base, base, apart_from(base, mask), as_stored_in(base, src), accumulate);
 }
 
 Tensor masked_select_rows_shape(In x, In mask, SymInt size) {
@@ -135,7 +136,10 @@ void text_image(In input, In text, In image, In types, In text_index, In image_i
   text_image_shape(input, text, image, types, text_index, image_index);
   const Op op("text_image_gather_scatter", {"input", input});
   const Arg tokens{"input", input}, buffers[] = {{"text_input", text}, {"image_input", image}};
-  const Tensor keys = types.resolve_neg(), indices[] = {text_index.resolve_neg(), image_index.resolve_neg()};
+  const auto readable = [&](In index) {
+    return (kIsScatter ? apart_from(text, apart_from(image, index)) : apart_from(input, index)).resolve_neg();
+  };
+  const Tensor keys = readable(types), indices[] = {readable(text_index), readable(image_index)};
 
   TextImageRoute route{{},        {}, {}, op.labels(keys), {op.indices(indices[0]), op.indices(indices[1])},
                        kIsScatter};
@@ -147,10 +151,13 @@ void text_image(In input, In text, In image, In types, In text_index, In image_i
                            {"token_type_ids", types},
                            {"text_index", text_index},
                            {"image_index", image_index}});
-    sources[side] = as_stored_in(to.tensor, from.tensor);
+    sources[side] =
+        as_stored_in(to.tensor, kIsScatter ? apart_from(buffers[!side].tensor, input) : from.tensor);
     route.from[side] = op.rows(sources[side]);
     route.to[side] = op.rows(to.tensor);
   }
+  TORCH_CHECK(!kIsScatter || !may_overlap(text, image), op,
+              "cannot write to text_input and image_input: they may share memory");
 
   const Backend backend = op.open();
   Tensor superseded;
