@@ -26,7 +26,12 @@ JOINED = {
         "ops/layout/slabs.cpp",
         "ops/modality/autocast.cpp",
     ],
-    "products": ["ops/experts/*.cpp", "ops/layers/class_blocks.cpp", "ops/layers/gated_linear.cpp"],
+    "products": [
+        "ops/experts/*.cpp",
+        "ops/layers/class_blocks.cpp",
+        "ops/layers/dense_product.cpp",
+        "ops/layers/gated_linear.cpp",
+    ],
     "ops": ["ops/*/ops.cpp"],
     "derivatives": ["ops/*/derivatives.cpp", "ops/segments/scatter_sum.cpp"],
 }

@@ -35,7 +35,7 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offset:
     Args:
         x: `[..., H]`.
         weight: `[H]`, in the dtype of `x`, or float32 beside a 16-bit `x`. Without it there is no factor.
-        eps: added to the mean.
+        eps: added to the mean. It is 0, or a positive normal number of the dtype that the op computes in.
         offset: 1 for Gemma's norm.
     """
     return _rms_norm(x, weight, eps, offset)
@@ -90,7 +90,7 @@ def linear_cross_entropy(
         linear_bias: `[V]`.
         reduction: "mean", "sum" or "none". A mean of nothing is NaN, with gradients of zero.
         ignore_index: the target of rows that have no loss.
-        softcap: c, to use `c * tanh(logits / c)`.
+        softcap: c, to use `c * tanh(logits / c)`. From 2^-63 to 2^63, or 2^-511 to 2^511 for float64.
     """
     return torch.ops.mmops.linear_cross_entropy(
         input, linear_weight, target, linear_bias, reduction, ignore_index, softcap
@@ -98,6 +98,7 @@ def linear_cross_entropy(
 
 
 _batching.register("rotary", "_rotary_transposed", "rms_norm", leading=("x",))
+_batching.register("_dense_product", leading=("a",))
 _batching.register("gated_activation", leading=("gate", "up"))
 _batching.register("_rms_norm_backward", "_gated_activation_backward", "_gate_and_backward")
 _batching.register("_class_losses", "_class_gradients")

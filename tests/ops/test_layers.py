@@ -219,6 +219,44 @@ def test_a_target_out_of_range_is_a_fault(device, bad):
     assert f"index {bad} is out of range" in fault_of(*jvp)
 
 
+@pytest.mark.parametrize("ignore_index", [2**40, 2**32 + 3, -(2**63)])
+def test_an_ignore_index_past_int32_ignores_no_row(ignore_index, device):
+    x, weight, target = head(device, torch.float32)
+    target = target.abs() % 5
+    torch.testing.assert_close(
+        with_gradients(mm.linear_cross_entropy, (x, weight, target.int(), None, "mean", ignore_index)),
+        with_gradients(loss_reference, (x, weight, target)),
+    )
+
+
+@pytest.mark.parametrize(("dtype", "exponent"), [(torch.float32, 63), (torch.float64, 511)], ids=str)
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_softcap_is_right_or_refused(dtype, exponent, sign, device):
+    x, weight, target = head(device, dtype)
+    options, softcap = (target, None, "mean", -100), 2.0 ** (sign * exponent)
+    torch.testing.assert_close(
+        with_gradients(mm.linear_cross_entropy, (x, weight, *options, softcap)),
+        with_gradients(loss_reference, (x.double(), weight.double(), *options, softcap)),
+        check_dtype=False,
+        rtol=1e-4,
+        atol=1e-5,
+    )
+    for wrong in softcap * 2.0**sign, torch.inf, torch.nan:
+        assert "expected softcap to be" in message_of(mm.linear_cross_entropy, x, weight, *options, wrong)
+
+
+def test_an_eps_is_right_or_refused(device):
+    x, limits = torch.zeros(2, 8, device=device), torch.finfo(torch.float32)
+    x[1] = 3
+    for eps in limits.tiny, limits.max:
+        assert_rounds_once(mm.rms_norm, norm_reference, x, x[1] / 16, eps)
+    for eps in 1e-50, 1e39, -1.0, torch.nan:
+        assert "expected eps to be 0, or from" in message_of(mm.rms_norm, x, None, eps)
+    assert not mm.rms_norm(x.double(), None, 1e-50)[0].any()
+    for offset in 1e39, torch.nan:
+        assert "expected offset to be within" in message_of(mm.rms_norm, x, x[1], 1e-6, offset)
+
+
 def test_errors():
     x, target = torch.ones(3, 4), torch.zeros(3).long()
     for expected, call in {

@@ -3,11 +3,10 @@
 #include "ops/layers/class_blocks.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/sum.h>
 
 #include "common/layers/cross_entropy.h"
+#include "ops/layers/dense_product.h"
 
 namespace mmops {
 namespace {
@@ -67,10 +66,8 @@ class Blocks {
   }
 
   void multiply_out(const Block& block) const {
-    Tensor out = block.matrix;
-    const Tensor weight = part(head_.weight, block).t();
-    head_.bias.defined() ? at::addmm_out(out, part(head_.bias, block), head_.input, weight)
-                         : at::mm_out(out, head_.input, weight);
+    multiply_into(block.matrix, head_.input, part(head_.weight, block).t(),
+                  head_.bias.defined() ? part(head_.bias, block) : Tensor());
   }
 
   static Tensor part(const Tensor& by_class, const Block& block) {
@@ -84,17 +81,6 @@ class Blocks {
   int64_t rows_, classes_, width_;
   Tensor spare_;
 };
-
-// sum += a @ b, where `sum` may be wider than the other two. Only cuBLAS has such a product: on the CPU
-// the product is rounded before it is added.
-void add_product(Tensor& sum, const Tensor& a, const Tensor& b) {
-  if (sum.scalar_type() == a.scalar_type())
-    sum.addmm_(a, b);
-  else if (sum.is_cuda())
-    at::addmm_out(sum, sum, a, b, sum.scalar_type());
-  else
-    sum.add_(a.mm(b));
-}
 
 }  // namespace
 
@@ -133,8 +119,7 @@ void class_gradients(const Op& op, const LinearHead& head, const Tensor& grad, c
     const Tensor logit_grad = blocks.spare(block.logits.width, block.logits.pitch);
     backend.run(ClassGradients{block.logits, data_of(sums), data_of(grad), data_of(logit_grad)});
     if (input_sum.defined()) add_product(input_sum, logit_grad, Blocks::part(head.weight, block));
-    if (Tensor part; weight_grad.defined())
-      at::mm_out(part = Blocks::part(weight_grad, block), logit_grad.t(), head.input);
+    if (weight_grad.defined()) multiply_into(Blocks::part(weight_grad, block), logit_grad.t(), head.input);
     if (Tensor part; bias_grad.defined()) at::sum_out(part = Blocks::part(bias_grad, block), logit_grad, 0);
   });
   if (input_sum.defined()) input_grad.copy_(input_sum);

@@ -2,28 +2,13 @@
 // gradient. Our backward has the gate's inputs in registers anyway, and writes that result again.
 #include "ops/core/precompiled.h"
 
-#include <ATen/ops/_unsafe_view.h>
-#include <ATen/ops/linear.h>
-
 #include "ops/core/autocast.h"
 #include "ops/core/autograd.h"
+#include "ops/layers/dense_product.h"
 #include "ops/layers/ops.h"
 
 namespace mmops {
 namespace {
-
-Tensor as_matrix(In tensor) {
-  const SymIntArrayRef sizes = tensor.sym_sizes();
-  return tensor.reshape_symint({c10::multiply_integers(sizes.slice(0, sizes.size() - 1)), sizes.back()});
-}
-
-// In the ops that `F.linear` calls, which selective checkpointing and counters of operations look for.
-Tensor project(In gated, In weight, In bias) {
-  c10::SymDimVector shape(gated.sym_sizes());
-  shape.back() = weight.sym_size(0);
-  const Tensor rows = as_matrix(gated);
-  return at::_unsafe_view_symint(bias.defined() ? bias.addmm(rows, weight.t()) : rows.mm(weight.t()), shape);
-}
 
 Tensors gradients_of(const Backward& b) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -34,7 +19,7 @@ Tensors gradients_of(const Backward& b) {
   Tensors grads(4);
   Tensor gated;
   if (needs_inputs) {
-    const Tensor gated_grad = b.grad().matmul(weight);
+    const Tensor gated_grad = dense_product(b.grad(), weight);
     if (needs_weight && !is_differentiated({gated_grad, gate, up}))
       std::tie(grads[0], grads[1], gated) = ops::gate_and_backward(gated_grad, gate, up, activation);
     else
@@ -43,7 +28,7 @@ Tensors gradients_of(const Backward& b) {
   }
   if (needs_weight) {
     if (!gated.defined()) gated = ops::gated_activation(gate, up, activation);
-    grads[2] = as_matrix(b.grad()).t().mm(as_matrix(gated));
+    grads[2] = dense_product(as_matrix(b.grad()).t(), as_matrix(gated));
   }
   if (b.needs[3]) grads[3] = as_matrix(b.grad()).sum(0);
   return grads;
@@ -64,12 +49,14 @@ Tensor gated_linear(In gate, OptionalIn optional_up, In weight, OptionalIn optio
     op.check_shape({"bias", bias}, weight.sym_size(0), "an entry for each row of weight");
   }
 
-  const auto gated = [&] { return ops::gated_activation(gate, up, activation); };
+  const auto compute = [&] {
+    return dense_product(ops::gated_activation(gate, up, activation), weight.t(), bias);
+  };
   const Tensors inputs{gate, up, weight, bias};
   History history{"MmopsGatedLinearBackward", inputs};
-  if (!history || has_tangent(inputs)) return at::linear(gated(), weight, bias);
+  if (!history || has_tangent(inputs)) return compute();
   return history.record_before({{gate, up, weight}, {int64_t(parse_activation(op, activation))}},
-                               gradients_of, [&] { return project(gated(), weight, bias); });
+                               gradients_of, compute);
 }
 
 }  // namespace

@@ -2,11 +2,11 @@
 // Note [Nonlinear derivatives].
 #include "ops/core/precompiled.h"
 
-#include <ATen/ops/linear.h>
 #include <ATen/ops/where.h>
 
 #include "ops/core/autocast.h"
 #include "ops/layers/class_blocks.h"
+#include "ops/layers/dense_product.h"
 #include "ops/layers/operands.h"
 
 namespace mmops {
@@ -90,7 +90,7 @@ Three gradients(In grad, In input, In weight, OptionalIn bias, In target, In sum
 
 // All the logits at once, in ATen's ops.
 Tensor capped_logits(In input, In weight, OptionalIn bias, double softcap) {
-  const Tensor logits = widened(at::linear(input, weight, bias));
+  const Tensor logits = widened(dense_product(input, weight.t(), value_of(bias)));
   return softcap == 0 ? logits : logits.div(softcap).tanh().mul(softcap);
 }
 
@@ -144,8 +144,8 @@ Three gradients_autograd(In grad, In input, In weight, OptionalIn bias, In targe
   if (softcap != 0) logit_grad = logit_grad.mul(logits.div(softcap).square().neg().add(1));
   logit_grad = logit_grad.mul(at::where(targets.counts, grad.unsqueeze(1), 0)).to(input.scalar_type());
   const Tensor none = input.new_empty({0});
-  return {wanted[0] ? logit_grad.mm(weight) : none, wanted[1] ? logit_grad.t().mm(input) : none,
-          wanted[2] ? logit_grad.sum(0) : none};
+  return {wanted[0] ? dense_product(logit_grad, weight) : none,
+          wanted[1] ? dense_product(logit_grad.t(), input) : none, wanted[2] ? logit_grad.sum(0) : none};
 }
 
 Tensor linear_cross_entropy(In input, In weight, In target, OptionalIn optional_bias,
@@ -153,17 +153,19 @@ Tensor linear_cross_entropy(In input, In weight, In target, OptionalIn optional_
   const Op op("linear_cross_entropy", {"input", input});
   TORCH_CHECK(reduction == "mean" || reduction == "sum" || reduction == "none", op,
               "expected reduction to be 'mean', 'sum' or 'none', but it is '", reduction, "'");
-  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), op,
-              "expected softcap to be positive and finite, but it is ", *softcap);
   const Tensor bias = value_of(optional_bias);
   checked(input, weight, bias, target, input.dim());
+  const double most = 1 / std::sqrt(Range(input).least);  // its square is a divisor
+  TORCH_CHECK(!softcap || (1 / most <= *softcap && *softcap <= most), op,
+              "expected softcap to be positive, from ", 1 / most, " to ", most, ", but it is ", *softcap);
 
   const Tensor targets = target.reshape_symint(target.sym_numel());
   const Tensor losses = std::get<0>(losses_op(input.reshape_symint({target.sym_numel(), input.sym_size(-1)}),
                                               weight, bias, targets, ignore_index, softcap.value_or(0),
                                               is_differentiated({input, weight, bias})));
   if (reduction == "none") return losses.view_symint(target.sym_sizes());
-  return reduction == "sum" ? losses.sum() : losses.sum().div(targets.ne(ignore_index).sum());
+  // Beside int32, `ignore_index` would wrap.
+  return reduction == "sum" ? losses.sum() : losses.sum().div(targets.to(at::kLong).ne(ignore_index).sum());
 }
 
 }  // namespace

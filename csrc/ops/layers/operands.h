@@ -3,6 +3,7 @@
 
 #include <ATen/OpMathType.h>
 
+#include <cfloat>
 #include <numeric>
 
 #include "common/layers/row_space.h"
@@ -56,6 +57,15 @@ RowSpace<kCount> row_space(const Op& op, const std::array<const Tensor*, kCount>
 inline Tensor widened(In tensor) {
   return tensor.defined() ? tensor.to(at::toOpMathType(tensor.scalar_type())) : tensor;
 }
+
+// The least and the greatest normal magnitude in the dtype that kernels compute `tensor` in.
+struct Range {
+  double least = FLT_MIN, most = FLT_MAX;
+
+  explicit Range(In tensor) {
+    if (tensor.scalar_type() == at::kDouble) least = DBL_MIN, most = DBL_MAX;
+  }
+};
 
 // Whether `other` is float32 while `x` is 16-bit. It assumes that `check_dtype_beside` has passed.
 inline bool is_float32_beside(In other, In x) {

@@ -14,10 +14,15 @@ const Call<Tensor(In x, OptionalIn weight, double eps, double offset)> forward_o
 const Call<Gradients(In grad, In x, OptionalIn weight, double eps, double offset, bool wants_weight)>
     backward_op{"_rms_norm_backward"};
 
-Op checked(In x, In weight) {
+Op checked(In x, In weight, double eps, double offset) {
   const Op op("rms_norm", {"x", x});
   op.check_dim({"x", x}, 1);
   op.check_real({"x", x});
+  const auto [least, most] = Range(x);
+  TORCH_CHECK(eps == 0 || (least <= eps && eps <= most), op, "expected eps to be 0, or from ", least, " to ",
+              most, ", but it is ", eps);
+  TORCH_CHECK(std::abs(offset) <= most, op, "expected offset to be within ", most, " of 0, but it is ",
+              offset);
   if (weight.defined()) {
     check_dtype_beside(op, {"weight", weight}, {"x", x});
     op.check_shape({"weight", weight}, x.sym_size(-1), "the last dimension of x");
@@ -31,8 +36,8 @@ NormFactors factors_of(In x, In weight, double offset) {
           is_float32_beside(weight, x), offset};
 }
 
-Tensor forward_shape(In x, OptionalIn weight, double, double) {
-  return checked(x, value_of(weight)).empty(x.sym_sizes(), x.scalar_type());
+Tensor forward_shape(In x, OptionalIn weight, double eps, double offset) {
+  return checked(x, value_of(weight), eps, offset).empty(x.sym_sizes(), x.scalar_type());
 }
 
 Tensor forward(In x, OptionalIn weight, double eps, double offset) {
@@ -45,8 +50,8 @@ Tensor forward(In x, OptionalIn weight, double eps, double offset) {
   return out;
 }
 
-Gradients backward_shape(In grad, In x, OptionalIn weight, double, double, bool wants_weight) {
-  const Op op = checked(x, value_of(weight));
+Gradients backward_shape(In grad, In x, OptionalIn weight, double eps, double offset, bool wants_weight) {
+  const Op op = checked(x, value_of(weight), eps, offset);
   op.check_same_rows({"grad", grad}, {"x", x}, 0, 0);
   TORCH_CHECK(given(weight) || !wants_weight, op, "expected a weight, since its gradient is wanted");
   return {op.empty(x.sym_sizes(), x.scalar_type()),
@@ -73,7 +78,7 @@ Tensor scaled(In rows, In weight, double offset) {
 Tensor forward_autograd(In x, OptionalIn optional_weight, double eps, double offset) {
   const Tensor weight = value_of(optional_weight);
   if (has_tangent({x, weight})) {
-    checked(x, weight);
+    checked(x, weight, eps, offset);
     const Tensor wide = widened(x);
     return scaled(wide.mul(inverse_rms(wide, eps)), weight, offset).to(x.scalar_type());
   }
