@@ -53,4 +53,4 @@ def grouped_mlp(
     )
 
 
-_batching.register("_experts", "_experts_backward", "_grouped_product", "_grouped_outer")
+_batching.register("_experts", "_experts_backward", "_grouped_product", "_grouped_outer", "_checked_offsets")

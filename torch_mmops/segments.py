@@ -14,8 +14,8 @@ def gather_rows(x: Tensor, index: Tensor, batch_dims: int = 0, plan: RoutePlan |
         index: one of N or more is a fault.
         batch_dims: `x` and `index` share this many leading dimensions, and each index selects within its own
             batch entry. For 1, `out[i, j] = x[i, index[i, j]]`.
-        plan: `route_plan(index.flatten(), N)` with no capacity, which spares backward its sort. Only its
-            shapes are checked. It needs `batch_dims=0`.
+        plan: `route_plan(index.flatten(), N)` with no capacity, which spares backward its sort. Any other
+            plan is a fault. It needs `batch_dims=0`.
     """
     if plan is None:
         return torch.ops.mmops.gather_rows(x, index, batch_dims)
@@ -44,8 +44,8 @@ def segment_reduce(
             the dtype of `x` or float32. With "mean" they give `sum(w * x) / sum(w)`, or 0 if `sum(w)` is 0.
         reduce: "sum", "mean" (no integers), "max" or "min" (no complex, no weights). Ties share the gradient
             evenly.
-        plan: the one whose `source` is `index`, which spares the backward of a sum or a mean its sort. Only
-            its shapes are checked.
+        plan: the one whose `source` is `index`, which spares the backward of a sum or a mean its sort. Any
+            other plan is a fault.
     """
     if plan is None:
         return torch.ops.mmops.segment_reduce(x, offsets, index, weights, reduce)

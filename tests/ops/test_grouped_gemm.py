@@ -152,6 +152,7 @@ def test_no_sync_and_the_same_bits_in_a_graph(shape, dtype, kernel):
 @pytest.mark.parametrize("shape", ["ragged", "thin"])
 def test_a_wrong_plan_is_a_fault(shape, kernel):
     x, plan, *rest = sample(shape)
+    padding = tuple((plan.slot < 0).nonzero()[0].tolist())
     for field, place, value, expected in (
         ("offsets", 0, 1, "offset 1"),
         ("offsets", 3, -5, "offset -5"),
@@ -159,11 +160,18 @@ def test_a_wrong_plan_is_a_fault(shape, kernel):
         ("offsets", 4, 0, " to 0"),
         ("source", 2, 2**30, "1073741824"),
         ("source", 2, -1, "-1"),
-        ("slot", (0, 0), plan.slot.numel() - 1, f"slot {plan.slot.numel() - 1}"),  # a row that no group has
+        ("slot", padding, plan.slot.numel() - 1, f"slot {plan.slot.numel() - 1}"),  # a row that no group has
     ):
         wrong = getattr(plan, field).clone()
         wrong[place] = value
         assert expected in fault_of(mm.grouped_mlp, x, plan._replace(**{field: wrong}), *rest)
+
+
+@pytest.mark.parametrize("choice", ["", "torch"])
+def test_more_experts_than_torchs_kernel_takes(choice, cuda, monkeypatch):
+    monkeypatch.setenv("MMOPS_GROUPED_GEMM", choice)
+    monkeypatch.setitem(SHAPES, "most-groups", ([g % 9 for g in range(1024)], 16, 8))
+    assert_as_near_as_stock(sample("most-groups"))
 
 
 def test_torchs_kernel_and_an_unknown_one(cuda, monkeypatch):

@@ -6,7 +6,7 @@ import torch
 import torch_mmops as mm
 
 from helpers import fault_of, message_of
-from table.entry import gradients, widen, with_grad
+from table.entry import data_of, gradients, widen, with_grad
 from table.experts import as_stock, mlp_reference
 from table.layers import ACTIVATIONS
 
@@ -82,6 +82,52 @@ def test_activations(activation, device):
 def test_a_limit(device):
     args = [*sample(KEYS["padding"](), device), "silu", None, None, None, 0.5]
     torch.testing.assert_close(results(mm.grouped_mlp, args), results(exactly, args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.half, 1e5), (torch.bfloat16, 3.4e38), (torch.float, 1e39)]
+)
+def test_a_limit_past_the_dtypes_range_clamps_nothing(dtype, limit, device):
+    args = [*sample(KEYS["padding"](), device, dtype), "silu", None, None, None]
+    torch.testing.assert_close(*(results(mm.grouped_mlp, [*args, bound]) for bound in (limit, torch.inf)))
+
+
+@pytest.mark.parametrize("path", ["silu", "sigmoid", "limit", "create_graph"])
+@pytest.mark.parametrize("gain", [1, 64])
+def test_float16_has_stocks_range_under_a_loss_scale(path, gain, device):
+    """Whatever the scale, the gradients are as near float64 as stock's, or stock's have overflowed."""
+    x, plan, weights, gate_up, down = sample(KEYS["padding"]()[:16], device, torch.float16)
+    weights = torch.full_like(weights, 1 / 8).index_fill(0, torch.tensor(0, device=device), 0)
+    options = (
+        ["sigmoid"] if path == "sigmoid" else ["silu", None, None, None, 100.0 if path == "limit" else None]
+    )
+    args = with_grad([x / 4, plan, weights, gate_up, down * gain, *options])
+    upstream, reached = torch.randn(x.shape, device=device).clamp(-1.9, 1.9).half(), 0
+
+    def scaled_gradients(function, scale):
+        out = function(*args)
+        grads = torch.autograd.grad(
+            out, data_of(args), (upstream * scale).to(out), create_graph=path == "create_graph"
+        )
+        return [grad.double() for grad in grads]
+
+    for scale in 2.0 ** torch.arange(-4, 16):
+        ours, stock, exact = (scaled_gradients(f, scale.item()) for f in (mm.grouped_mlp, as_stock, exactly))
+        # Stock's gradient of the router's weights is the first to overflow, and a router may be frozen.
+        if all(stock[i].isfinite().all() for i in (0, 2, 3)):
+            reached = scale
+            for got, theirs, want in zip(ours, stock, exact, strict=True):
+                assert (got - want).norm() <= 1.2 * (theirs - want).norm().nan_to_num(torch.inf)
+                assert (got - want).norm() <= 0.01 * want.norm()
+    assert reached * gain >= 2**14
+
+
+def test_an_overflow_still_shows_in_float16(device):
+    args = sample(KEYS["padding"](), device, torch.float16)
+    out = mm.grouped_mlp(*args)
+    grads = torch.autograd.grad(out, data_of(args), torch.full_like(out, torch.inf))
+    assert not any(grad.isfinite().all() for grad in grads)
+    assert not grads[1][args[1].slot < 0].any()
 
 
 @pytest.mark.parametrize("has_limit", [False, True])

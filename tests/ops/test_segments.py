@@ -449,16 +449,6 @@ def test_with_a_plan_backward_does_not_sort(reduce, device):
     assert sorts_without and not sorts
 
 
-def test_a_wrong_slot_is_a_fault_of_the_backward(device):
-    x, plan = (
-        torch.ones(5, 2, device=device, requires_grad=True),
-        mm.route_plan(ints([1, 0, 1, -1, 0], device), 2),
-    )
-    plan.slot[2] = 5
-    out = mm.segment_reduce(x, plan.offsets, plan.source, plan=plan)
-    assert "slot 5 is out of range" in fault_of(out.sum().backward)
-
-
 @pytest.mark.parametrize("duplicates", [0, 1, 60, 5000])
 @pytest.mark.parametrize("width", [1, 8, 37, 200])
 def test_gradients_with_few_duplicates_or_none(device, width, duplicates):
@@ -480,6 +470,11 @@ def test_more_duplicates_than_a_grid_takes_at_once(cuda):
     assert torch.equal(
         *(gradients([y], [x])[0] for y in (mm.gather_rows(x, index), x.index_select(0, index)))
     )
+
+
+def test_a_softmax_that_was_changed_in_place_refuses_its_backward(device):
+    out = mm.segment_softmax(torch.ones(3, device=device, requires_grad=True), ints([0, 3], device))
+    assert "modified by an inplace operation" in message_of(out.mul_(2).sum().backward)
 
 
 def test_a_batched_index_stays_within_its_own_entry(device):

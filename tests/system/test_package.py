@@ -25,9 +25,11 @@ def test_schemas():
     assert_expected_inline(
         "\n".join(stored_schemas()),
         """\
+mmops::_checked_offsets(Tensor slot, Tensor source, Tensor offsets) -> Tensor
 mmops::_choice_dots(Tensor x, Tensor rows, Tensor slot, Tensor source) -> Tensor
 mmops::_class_gradients(Tensor grad, Tensor input, Tensor weight, Tensor? bias, Tensor target, Tensor sums, Tensor kept, int ignore_index, float softcap, bool[3] wanted) -> (Tensor, Tensor, Tensor)
 mmops::_class_losses(Tensor input, Tensor weight, Tensor? bias, Tensor target, int ignore_index, float softcap, bool keep) -> (Tensor losses, Tensor sums, Tensor kept)
+mmops::_dense_product(Tensor a, Tensor b, Tensor? bias) -> Tensor
 mmops::_experts(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation, Tensor? base, bool keep) -> (Tensor out, Tensor first)
 mmops::_experts_backward(Tensor x, Tensor slot, Tensor source, Tensor offsets, Tensor? weights, Tensor gate_up, Tensor down, str activation, Tensor first, Tensor grad, bool[4] wanted) -> (Tensor, Tensor, Tensor, Tensor)
 mmops::_flat_rows(Tensor index, int batch_dims, SymInt rows) -> Tensor

@@ -17,8 +17,7 @@ enum class FaultKind : int32_t {
   kSlot,          // a slot past `bound` packed rows
   kSource,        // a source outside `bound` keys
   kPairing,       // key `value` and packed row `bound` of a plan do not name each other
-  kPlanEntry,     // packed row `value` of a plan does not fit the index that it came with
-  kPlanCount,     // a plan packs `value` keys, where its index has `bound`
+  kOtherKeys,     // a plan does not fit the index that it came with
   kIndex,         // an index outside `bound` rows
   kOffset,        // an offset outside 0..bound
   kOffsetOrder,   // an offset below the one before it, `bound`

@@ -76,8 +76,9 @@ struct GateProductBackward {
   static constexpr int kDotColumns = 64;
 
   Activation activation;
-  const char* product;   // [rows, 2 * n], as `GateProduct` kept it
-  const float* weights;  // by key, or null for 1
+  const char* product;    // [rows, 2 * n], as `GateProduct` kept it
+  const float* weights;   // by key, or null for 1
+  const float* divisors;  // in float16, by token, or null for 1. See Note [The range of float16].
   // Each result may be null.
   char* product_grad;  // [rows, 2 * n], weighted
   char* gated;         // [rows, n], weighted

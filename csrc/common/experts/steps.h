@@ -1,8 +1,7 @@
 // The steps before and after a grouped product.
 #pragma once
 
-#include "common/base/faults.h"
-#include "common/base/operands.h"
+#include "common/base/pairing.h"
 
 namespace mmops {
 
@@ -19,6 +18,15 @@ struct GroupEnds {
     int64_t end = 0;
     for (int64_t g = 0; g <= group; ++g) end = max(end, offsets[g + 1]);
     ends[group] = min(end, rows);
+  }
+};
+
+struct CheckPairing {
+  Pairing plan;
+  Indices offsets;
+
+  MMOPS_HOST_DEVICE void operator()(int64_t i, const Faults& faults) const {
+    plan.check_both(i, offsets[offsets.count - 1], faults);
   }
 };
 

@@ -1,6 +1,7 @@
 // The routes that follow a plan: dispatch, split and join.
 #pragma once
 
+#include "common/base/pairing.h"
 #include "common/move/move_rows.h"
 
 namespace mmops {
@@ -19,20 +20,29 @@ struct DispatchRoute : RouteTraits {
   int64_t moves() const { return max(slot.count, packed.count); }
   Access access() const { return tokens.access() | packed.access(); }
 
-  // Whether `key`, the source of a packed row, does go to that row.
-  MMOPS_HOST_DEVICE bool fills(int64_t key, int64_t row, const Faults& faults) const {
-    return key >= 0 && faults.check(FaultKind::kSource, key, slot.count) && slot[key] == row;
+  // Where key i goes, and which key fills packed row i. Either may be -1.
+  struct Links {
+    int64_t row, filler;
+  };
+
+  // A key whose slot is negative is padding, whatever `source` says. Any other must be its row's source.
+  MMOPS_HOST_DEVICE Links links(int64_t i, const Faults& faults) const {
+    const Index loaded[] = {slot.load(i), source.load(i)};
+    const int64_t row = loaded[0], key = loaded[1];
+    const Index back[] = {source.load(within(row, slot.count) ? row : i),
+                          slot.load(within(key, slot.count) ? key : i)};
+    const bool is_filled = key >= 0 && faults.check(FaultKind::kSource, key, slot.count) && back[1] == i;
+    const bool is_packed = row >= 0 && faults.check(FaultKind::kSlot, row, packed.count);
+    if (is_packed && (row >= slot.count || back[0] != i)) faults.report(FaultKind::kPairing, i, row);
+    return {is_packed ? row : -1, is_filled ? key : -1};
   }
 
   MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
     if (i >= slot.count) return {{}, {}, packed[i]};
-    const Index loaded[] = {slot.load(i), source.load(i)};
-    const int64_t row = loaded[0], filler = loaded[1];
-    const bool filled = fills(filler, i, faults);
+    const auto [row, filler] = links(i, faults);
     Move move;
-    if (row >= 0 && faults.check(FaultKind::kSlot, row, packed.count))
-      move = {tokens[choices.div(i)], packed[row]};
-    if (i < packed.count && !filled) move.clear = packed[i];
+    if (row >= 0) move = {tokens[choices.div(i)], packed[row]};
+    if (i < packed.count && filler < 0) move.clear = packed[i];
     return move;
   }
 };
@@ -76,7 +86,8 @@ struct Parts {
 // parts[g][i] = tokens[source[offsets[g] + i]], and zero past the group's count.
 struct SplitRoute : RouteTraits {
   Rows tokens;
-  Indices source, offsets;
+  Pairing plan;
+  Indices offsets;
   Parts parts;
 
   // A part with no rows has no move of its own, so move g also checks that part g is large enough.
@@ -85,7 +96,7 @@ struct SplitRoute : RouteTraits {
 
   MMOPS_HOST_DEVICE Span group(int part, const Faults& faults) const {
     const int64_t g = parts.first_group + part;
-    return checked_span(offsets[g], offsets[g + 1], source.count, faults);
+    return checked_span(offsets[g], offsets[g + 1], plan.source.count, faults);
   }
 
   MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
@@ -99,8 +110,10 @@ struct SplitRoute : RouteTraits {
     const Span span = group(part, faults);
     Move move{{}, parts.row(part, rank)};
     if (rank < span.size()) {
-      const int64_t token = source[span.begin + rank];
-      if (faults.check(FaultKind::kSource, token, tokens.count)) move.from = tokens[token];
+      const int64_t token = plan.source[span.begin + rank];
+      if (!faults.check(FaultKind::kSource, token, tokens.count)) return move;
+      plan.check_slot(token, span.begin + rank, faults);
+      move.from = tokens[token];
     }
     return move;
   }
@@ -124,7 +137,8 @@ struct StoreParts {
 // The inverse of SplitRoute. Move g also checks the offsets of group g, since no token may lead to it.
 struct JoinRoute : RouteTraits {
   Rows tokens;
-  Indices slot, offsets;
+  Pairing plan;
+  Indices offsets;
   Access parts_access;
   const Parts* more;  // the tables after the first, in device memory
   int64_t more_count;
@@ -134,16 +148,17 @@ struct JoinRoute : RouteTraits {
   Access access() const { return tokens.access() | parts_access; }
 
   MMOPS_HOST_DEVICE Move operator()(int64_t i, const Faults& faults) const {
-    const int64_t groups = offsets.count - 1, row = i < tokens.count ? slot[i] : -1;
-    if (i < groups) checked_span(offsets[i], offsets[i + 1], slot.count, faults);
+    const int64_t groups = offsets.count - 1, row = i < tokens.count ? plan.slot[i] : -1;
+    if (i < groups) checked_span(offsets[i], offsets[i + 1], tokens.count, faults);
     if (row < 0) return {{}, i < tokens.count ? tokens[i] : Row{}};
 
     const int64_t group = partition_point(0, groups - 1, [&](int64_t g) { return offsets[g + 1] <= row; });
-    const Span span = checked_span(offsets[group], offsets[group + 1], slot.count, faults);
+    const Span span = checked_span(offsets[group], offsets[group + 1], tokens.count, faults);
     if (row < span.begin || row >= span.end) {
       faults.report(FaultKind::kSlot, row, span.end);
       return {{}, tokens[i]};
     }
+    plan.check_source(i, row, faults);
     const auto row_in = [&](const Parts& table) {
       const int part = group - table.first_group;
       if (row - span.begin < table.size(part)) return table.row(part, row - span.begin);

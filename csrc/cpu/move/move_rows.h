@@ -91,11 +91,9 @@ struct ByPackedRow {
 
   Move operator()(int64_t i, const Faults& faults) const {
     if (i >= route.slot.count) return {{}, route.packed[i]};
-    const int64_t row = route.slot[i], filler = route.source[i];
-    const bool filled = route.fills(filler, i, faults);
-    if (row >= 0) faults.check(FaultKind::kSlot, row, route.packed.count);
+    const int64_t filler = route.links(i, faults).filler;
     if (i >= route.packed.count) return {};
-    return {filled ? route.tokens[route.choices.div(filler)] : Row{}, route.packed[i]};
+    return {filler >= 0 ? route.tokens[route.choices.div(filler)] : Row{}, route.packed[i]};
   }
 };
 

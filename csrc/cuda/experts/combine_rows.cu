@@ -20,10 +20,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   int own_row = -1;
   float own_weight = 0;
   if (token < job.tokens && lane < job.choices) {
-    const int64_t key = token * job.choices + lane, slot = job.slot[key];
+    const int64_t key = token * job.choices + lane;
     const float weight = job.weights ? job.weights.get<T>(key) : 1;
-    const int64_t used = min<int64_t>(max(*job.last_offset, 0), job.slot.count);
-    if (slot >= 0 && faults.check(FaultKind::kSlot, slot, used)) own_row = slot, own_weight = weight;
+    own_row = job.plan.check_both(key, *job.last_offset, faults);
+    if (own_row >= 0) own_weight = weight;
   }
 
   pdl_wait();

@@ -69,7 +69,7 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
   const auto gated_out = cells.in(epilogue.gated);
   Elements gates[kRows] = {}, ups[kRows] = {};
   int keys[kRows];
-  float weights[kRows], dots[kRows] = {};
+  float weights[kRows], divisors[kRows], dots[kRows] = {};
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     keys[i] = cells.has_row(i) ? job.groups.source[cells.row(i)] : -1;
@@ -78,8 +78,13 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
     ups[i] = {load<uint4, /*kStreams=*/true>(product(i, 1))};
   }
 #pragma unroll
-  for (int i = 0; i < kRows; ++i)
-    weights[i] = epilogue.weights && within(keys[i], job.groups.rows) ? epilogue.weights[keys[i]] : 1;
+  for (int i = 0; i < kRows; ++i) {
+    const bool is_known = within(keys[i], job.groups.rows);
+    weights[i] = epilogue.weights && is_known ? epilogue.weights[keys[i]] : 1;
+    divisors[i] = std::is_same_v<T, __half> && epilogue.divisors && is_known
+                      ? epilogue.divisors[job.groups.token(keys[i])]
+                      : 1;
+  }
 
   visit_epilogue(epilogue.activation, [&](auto kind) {
 #pragma unroll
@@ -89,7 +94,8 @@ __device__ void finish(const GroupedGemm<GateProductBackward>& job, const Cells<
 #pragma unroll
       for (int e = 0; e < kVecSize; ++e) {
         const auto [value, slope] = activate<decltype(kind)::value, Math<T>>(gates[i][e]);
-        const float grad = cells.parts[0][i][e], gated = value * ups[i][e], weighted = grad * weights[i];
+        const float grad = cells.parts[0][i][e] * divisors[i], gated = value * ups[i][e],
+                    weighted = grad * weights[i];
         results[0][e] = weighted * ups[i][e] * slope;
         results[1][e] = weighted * value;
         results[2][e] = gated * weights[i];

@@ -5,6 +5,7 @@
 namespace mmops::cuda {
 
 template void run(const ForEach<GroupEnds>&, const Context&);
+template void run(const ForEach<CheckPairing>&, const Context&);
 template void run(const ForEach<ZeroUnusedRows>&, const Context&);
 
 }  // namespace mmops::cuda

@@ -1,4 +1,5 @@
 // The instructions of sm_90a: barriers in shared memory, clusters, TMA and warpgroup products.
+// `cuda::ptx` has some of them, but only from CUDA 12.4 on, and we build with 12.1.
 #pragma once
 
 #include <cuda.h>

@@ -16,11 +16,8 @@ std::string describe(const Fault& fault) {
     case FaultKind::kSource: return c10::str("source ", value, " is out of range for ", bound, " keys");
     case FaultKind::kPairing:
       return c10::str("the plan's slot and source disagree about key ", value, " and packed row ", bound);
-    case FaultKind::kPlanEntry:
-      return c10::str("the plan was made of other keys: its packed row ", value, " does not fit index");
-    case FaultKind::kPlanCount:
-      return c10::str("the plan was made of other keys, or has a capacity: it packs ", value,
-                      " keys, but index names ", bound);
+    case FaultKind::kOtherKeys:
+      return "the plan does not fit index: it was made of other keys, or its capacity dropped some";
     case FaultKind::kIndex: return c10::str("index ", value, " is out of range for size ", bound);
     case FaultKind::kOffset: return c10::str("offset ", value, " is outside 0..", bound);
     case FaultKind::kOffsetOrder: return c10::str("offsets decrease, from ", bound, " to ", value);

@@ -25,10 +25,16 @@ Tensor project_and_combine(const Op& op, const Backend& backend, const Gemms& ge
                out = op.empty({tokens, width}, rows.scalar_type());
   const Tensor aligned_base = base.defined() ? Gemms::packed(base.contiguous()).tensor : base;
   gemms.product(Gemms::packed(rows), matrices, StoreProduct{data_of(projected)}, /*is_second=*/true);
-  backend.run_on_gpu(CombineRows{op.indices(e.slot), op.weights(weights),
+  backend.run_on_gpu(CombineRows{{op.indices(e.slot), op.indices(e.source)},
+                                 op.weights(weights),
                                  gemms.offsets().const_data_ptr<int32_t>() + matrices.size(0),
-                                 data_of(projected), data_or_null(aligned_base), data_of(out), int(tokens),
-                                 int(choices_of(e.slot)), int(row_bytes(out) / kVecBytes), dtype_of(out)});
+                                 data_of(projected),
+                                 data_or_null(aligned_base),
+                                 data_of(out),
+                                 int(tokens),
+                                 int(choices_of(e.slot)),
+                                 int(row_bytes(out) / kVecBytes),
+                                 dtype_of(out)});
   return out;
 }
 
@@ -54,6 +60,7 @@ ExpertGradients backward(const Op& op, const Backend& backend, const Experts& e,
   const auto [wants_x, wants_weights, wants_gate_up, wants_down] = wanted;
   const Gemms gemms = gemms_of(backend, e);
   const int64_t rows = e.slot.numel(), inner = e.down.size(2);
+  const Shrunk shrunk(e, grad);
   const Gemms::Rows grad_rows = Gemms::gathered(grad), kept = Gemms::packed(first.contiguous());
   const Tensor weights = e.weights.defined() ? e.weights.to(at::kFloat).contiguous() : Tensor();
 
@@ -62,10 +69,12 @@ ExpertGradients backward(const Op& op, const Backend& backend, const Experts& e,
   if (wants_down) gated = op.empty({rows, inner}, grad.scalar_type());
   if (wants_weights)
     dots = op.empty({rows, ceil_div(inner, GateProductBackward::kDotColumns)}, at::kFloat).zero_();
-  gemms.product(grad_rows, e.down,
-                GateProductBackward{parse_activation(op, e.activation), data_of(kept.tensor),
-                                    reinterpret_cast<float*>(data_or_null(weights)), data_or_null(first_grad),
-                                    data_or_null(gated), reinterpret_cast<float*>(data_or_null(dots))});
+  gemms.product(
+      shrunk.divisors.defined() ? Gemms::gathered(shrunk.grad) : grad_rows, e.down,
+      GateProductBackward{parse_activation(op, e.activation), data_of(kept.tensor),
+                          reinterpret_cast<float*>(data_or_null(weights)),
+                          reinterpret_cast<float*>(data_or_null(shrunk.divisors)), data_or_null(first_grad),
+                          data_or_null(gated), reinterpret_cast<float*>(data_or_null(dots))});
 
   ExpertGradients grads;
   if (wants_weights) grads[1] = dots.sum(1).view(e.slot.sizes()).to(e.weights.scalar_type());

@@ -52,9 +52,10 @@ Operand operand_of(In tensor, bool is_k_major, bool is_gathered = false) {
 
 }  // namespace
 
-bool has_torch_kernel(const Backend& backend, at::ScalarType dtype) {
+bool has_torch_kernel(const Backend& backend, at::ScalarType dtype, int64_t groups) {
+  constexpr int64_t kMostGroups = 1023;  // it prepares them in one block of threads
   const cuda::DeviceInfo* gpu = backend.gpu();
-  return gpu && dtype == at::kBFloat16 && (gpu->major == 9 || gpu->major == 10);
+  return gpu && dtype == at::kBFloat16 && (gpu->major == 9 || gpu->major == 10) && groups <= kMostGroups;
 }
 
 void zero_unused_rows(const Backend& backend, In rows, In ends) {
@@ -72,7 +73,7 @@ bool Gemms::serve(const Backend& backend, at::ScalarType dtype, int64_t rows, in
   if (least == 0 || most > kMostExtent) return false;
   const Choice chosen = choice();
   // torch's kernel is faster than our portable one.
-  return chosen == Choice::kBest ? gpu->has_wgmma || !has_torch_kernel(backend, dtype)
+  return chosen == Choice::kBest ? gpu->has_wgmma || !has_torch_kernel(backend, dtype, groups)
                                  : chosen == Choice::kPortable;
 }
 

@@ -6,8 +6,9 @@
 
 namespace mmops {
 
-// Whether torch has a grouped kernel for this device and dtype. Otherwise its `grouped_mm` loops on the host.
-bool has_torch_kernel(const Backend& backend, at::ScalarType dtype);
+// Whether torch has a grouped kernel for this device, dtype and number of groups. Otherwise its `grouped_mm`
+// loops on the host, or refuses.
+bool has_torch_kernel(const Backend& backend, at::ScalarType dtype, int64_t groups);
 
 // Zeroes the contiguous rows past the last group. `ends` is int32 and contiguous, and the last one counts.
 void zero_unused_rows(const Backend& backend, In rows, In ends);

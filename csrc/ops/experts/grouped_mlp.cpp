@@ -2,6 +2,9 @@
 // keep] and Note [Nonlinear derivatives].
 #include "ops/core/precompiled.h"
 
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/pow.h>
+
 #include "ops/core/autocast.h"
 #include "ops/core/autograd.h"
 #include "ops/experts/layer.h"
@@ -11,6 +14,15 @@
 #include "ops/segments/ops.h"
 
 namespace mmops {
+
+Shrunk::Shrunk(const Experts& experts, In whole) : grad(whole) {
+  if (whole.scalar_type() != at::kHalf || !experts.weights.defined()) return;
+  // Rows of this norm overflow only with a column of weights whose norm passes 4,000.
+  constexpr double kNorm = 16, kMostDivisor = 1 << 15;
+  const Tensor norms = at::linalg_vector_norm(whole.detach(), 2, 1, /*keepdim=*/false, at::kFloat);
+  divisors = at::pow(2, norms.nan_to_num().div(kNorm).clamp(1, kMostDivisor).log2().ceil());
+  grad = whole.div(divisors.to(at::kHalf).unsqueeze(1));
+}
 
 Tensor empty_gradient(const Op& op, In matrices) {
   if (!is_transposed(matrices)) return op.empty(matrices.sym_sizes(), matrices.scalar_type());

@@ -5,6 +5,11 @@
 // backward keeps the first product alone, and gathers and gates again. It carries the gradient unweighted
 // through the second product, so that the gradient of a router's weight is a dot product with the gate's
 // result, which is narrow.
+//
+// Note [The range of float16]
+// Unweighted, that product could overflow under a loss scale where the weighted one would not. So in float16
+// each token's gradient is first divided by a power of two, which is exact, until it is small. The divisor
+// comes back together with the router's weight, before anything more is rounded.
 #pragma once
 
 #include "ops/core/registry.h"
@@ -46,6 +51,14 @@ ExpertGradients backward(const Op& op, const Backend& backend, const Experts& ex
                          WantedGradients wanted);
 
 }  // namespace fused
+
+// A gradient for the second product. See Note [The range of float16].
+struct Shrunk {
+  Tensor grad;
+  Tensor divisors;  // float32, by token; undefined if there is no need for any
+
+  Shrunk(const Experts& experts, In grad);
+};
 
 // Uninitialized, and transposed if `matrices` is.
 Tensor empty_gradient(const Op& op, In matrices);

@@ -4,11 +4,12 @@
 #include "ops/experts/products.h"
 
 #include <ATen/ops/_grouped_mm.h>
-#include <ATen/ops/mm.h>
 
 #include "common/experts/steps.h"
 #include "ops/core/autograd.h"
 #include "ops/experts/gemms.h"
+#include "ops/layers/dense_product.h"
+#include "ops/routing/ops.h"
 #include "ops/segments/ops.h"
 
 namespace mmops {
@@ -46,7 +47,6 @@ void for_each_group(const Op& op, In ends, F f) {
       !op.is_capturing(), op,
       "a CUDA graph can capture only 16-bit floats, in widths that are multiples of 8, from sm_80 on: ",
       "other products read the groups' sizes on the host");
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Tensor on_host = ends.cpu();
   const auto end_of = on_host.accessor<int32_t, 1>();
   int64_t begin = 0;
@@ -82,14 +82,13 @@ Tensor product(In rows, In matrices, In offsets) {
     return out;
   }
   const Tensor ends = group_ends(op, backend, offsets, rows.size(0));
-  if (has_torch_kernel(backend, out.scalar_type()) && fits_as_rows(rows) && fits_grouped_mm(matrices) &&
-      out.size(1) % 8 == 0) {
+  if (has_torch_kernel(backend, out.scalar_type(), ends.numel()) && fits_as_rows(rows) &&
+      fits_grouped_mm(matrices) && out.size(1) % 8 == 0) {
     out.reset();
     out = at::_grouped_mm(rows, matrices, ends);
   } else {
     for_each_group(op, ends, [&](int64_t g, int64_t first, int64_t count) {
-      Tensor part = out.narrow(0, first, count);
-      if (count > 0) at::mm_out(part, rows.narrow(0, first, count), matrices[g]);
+      if (count > 0) multiply_into(out.narrow(0, first, count), rows.narrow(0, first, count), matrices[g]);
     });
   }
   zero_unused_rows(backend, out, ends);
@@ -111,13 +110,12 @@ Tensor outer(In a, In b, In offsets) {
     return out;
   }
   const Tensor ends = group_ends(op, backend, offsets, a.size(0));
-  if (has_torch_kernel(backend, out.scalar_type()) && fits_as_rows(a) && fits_as_rows(b)) {
+  if (has_torch_kernel(backend, out.scalar_type(), ends.numel()) && fits_as_rows(a) && fits_as_rows(b)) {
     out.reset();
     return at::_grouped_mm(a.t(), b, ends);
   }
   for_each_group(op, ends, [&](int64_t g, int64_t first, int64_t count) {
-    Tensor part = out[g];
-    at::mm_out(part, a.narrow(0, first, count).t(), b.narrow(0, first, count));
+    multiply_into(out[g], a.narrow(0, first, count).t(), b.narrow(0, first, count));
   });
   return out;
 }
@@ -152,6 +150,19 @@ Tensor outer_autograd(In a, In b, In offsets) {
   return out;
 }
 
+Tensor checked_offsets_shape(In slot, In source, In offsets) {
+  const Op op(kName, {"slot", slot});
+  check_plan(op, slot, source);
+  return op.empty(check_offsets(op, offsets) + 1, offsets.scalar_type());
+}
+
+Tensor checked_offsets(In slot, In source, In offsets) {
+  const Tensor copy = checked_offsets_shape(slot, source, offsets);
+  const Op op(kName, {"slot", slot});
+  op.open().for_each(CheckPairing{{op.indices(slot), op.indices(source)}, op.indices(offsets)}, slot.numel());
+  return copy.copy_(offsets);
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
@@ -159,6 +170,8 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library, "_grouped_product(Tensor rows, Tensor matrices, Tensor offsets) -> Tensor");
   define<outer_shape, outer, outer_autograd>(library,
                                              "_grouped_outer(Tensor a, Tensor b, Tensor offsets) -> Tensor");
+  define_discrete<checked_offsets_shape, checked_offsets>(
+      library, "_checked_offsets(Tensor slot, Tensor source, Tensor offsets) -> Tensor");
 }
 
 }  // namespace mmops

@@ -10,6 +10,9 @@ namespace mmops::ops {
 inline const Call<Tensor(In rows, In matrices, In offsets)> grouped_product{"_grouped_product"};
 // [N, K] and [N, M] to [G, K, M]: for each group, the sum of the outer products of its rows.
 inline const Call<Tensor(In a, In b, In offsets)> grouped_outer{"_grouped_outer"};
+// A copy of a plan's offsets. It is a fault unless `slot` and `source` agree on the rows of every group. A
+// compiler would drop a check that has no result.
+inline const Call<Tensor(In slot, In source, In offsets)> checked_offsets{"_checked_offsets"};
 
 }  // namespace mmops::ops
 

@@ -218,8 +218,9 @@ std::vector<Tensor> split_rows(In x, In slot, In source, In offsets, SymIntArray
   const Op op("split_rows", {"x", x});
   const Backend backend = op.open();
   for (const Parts& table : tabulate(op, parts))
-    backend.move_rows(SplitRoute{{}, op.rows(x), op.indices(source), op.indices(offsets), table},
-                      {row_bytes(x)});
+    backend.move_rows(
+        SplitRoute{{}, op.rows(x), {op.indices(slot), op.indices(source)}, op.indices(offsets), table},
+        {row_bytes(x)});
   return parts;
 }
 
@@ -239,8 +240,14 @@ Tensor join_rows(at::TensorList parts, In slot, In source, In offsets) {
   const Op op("join_rows", {"slot", slot});
   const Backend backend = op.open();
   const std::vector<Parts> tables = tabulate(op, parts);
-  JoinRoute route{{}, op.rows(out), op.indices(slot), op.indices(offsets), tables[0].access, nullptr,
-                  0,  tables[0]};
+  JoinRoute route{{},
+                  op.rows(out),
+                  {op.indices(slot), op.indices(source)},
+                  op.indices(offsets),
+                  tables[0].access,
+                  nullptr,
+                  0,
+                  tables[0]};
   // A token may be in any group, so one launch must see all the tables.
   Tensor stored;
   if (tables.size() > 1) {

@@ -6,11 +6,13 @@
 #include <ATen/OpMathType.h>
 #include <c10/util/accumulate.h>
 
+#include "common/map/fit_steps.h"
 #include "common/map/plan_steps.h"
 #include "common/reduce/dot_rows.h"
 #include "common/reduce/log_sum_exp.h"
 #include "common/reduce/segment_ids.h"
 #include "ops/core/autograd.h"
+#include "ops/core/overlap.h"
 #include "ops/layout/slabs.h"
 
 namespace mmops {
@@ -26,6 +28,17 @@ SymInt check_offsets(const Op& op, In offsets) {
 namespace {
 
 constexpr const char* kDerivative = "segment_reduce (derivative)";
+
+// See Note [A plan that fits], and `HashPairs` for `groups`.
+void check_fit(const Op& op, const Backend& backend, In keys, In source, In offsets, In groups = {}) {
+  HashPairs pairs{op.indices(keys), op.indices(source), op.indices(offsets),
+                  groups.defined() ? groups.const_data_ptr<int32_t>() : nullptr};
+  const Tensor balances = op.empty({pairs.steps()}, at::kLong);
+  pairs.balances = reinterpret_cast<uint64_t*>(data_of(balances));
+  backend.for_each(pairs, pairs.steps());
+  const Tensor balance = balances.sum();
+  backend.for_each(CheckBalance{balance.const_data_ptr<int64_t>()}, 1);
+}
 
 Tensor gathered(const Op& op, In x, In index, int64_t batch_dims) {
   op.check_dim({"x", x}, 1);
@@ -44,6 +57,7 @@ Tensor gather_rows_shape(In x, In index, int64_t batch_dims, OptionalIn source, 
   Tensor out = gathered(op, x, index, batch_dims);
   if (!given(source) && !given(offsets)) return out;
   TORCH_CHECK(batch_dims == 0, op, "a plan goes with batch_dims=0 only, but it is ", batch_dims);
+  op.check_key_count({"index", index});
   op.check_indices({"source", value_of(source)});
   op.check_indices({"offsets", value_of(offsets)});
   op.check_shape({"source", *source}, index.sym_numel(), "that of a plan of index");
@@ -83,6 +97,8 @@ Tensor gather_rows(In x, In index, int64_t batch_dims, OptionalIn source, Option
     backend.move_rows(gather_route(op, from, rows, slab.of(out), batch_dims),
                       {row_bytes(from, batch_dims + 1)});
   });
+  if (given(source))
+    check_fit(op, backend, index, *source, *offsets, ops::segment_ids(*offsets, index.numel()));
   return out;
 }
 
@@ -151,6 +167,7 @@ SymInt check_segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weigh
   }
   if (given(slot)) {
     op.check_indices({"slot", *slot});
+    op.check_key_count({"slot", *slot});
     TORCH_CHECK(given(index), op, "expected index to be the plan's source, but it is None");
     TORCH_SYM_CHECK(slot->sym_numel().sym_eq(x.sym_size(0)) & entries.sym_eq(x.sym_size(0)), op,
                     "expected the plan and index to have an entry for each of the ", x.sym_size(0),
@@ -187,6 +204,7 @@ Tensor segment_reduce(In x, In offsets, OptionalIn index, OptionalIn weights, st
     else
       backend.reduce_rows(segments, job);
   });
+  if (given(slot)) check_fit(op, backend, *slot, *index, offsets);
   return out;
 }
 
@@ -333,12 +351,8 @@ void grouped_scatter_add_in_place(In base, In x, In counts, In groups) {
   grouped_scatter_add_in_place_shape(base, x, counts, groups);
   const Op op("grouped_scatter_add_", {"base", base});
   op.check_writable({"base", base}, {{"x", x}, {"counts", counts}, {"groups", groups}});
-  // `Bins` reads each count more than once. If a write to `base` changed one in between, it could read
-  // outside `groups`, so counts that may overlap `base` are cloned.
-  const Bounds written = op.rows(base).bounds, read = op.rows(counts).bounds;
-  const bool may_change = written.begin < read.end && read.begin < written.end;
-  add_grouped(op, base, base, as_stored_in(base, x), may_change ? counts.clone() : counts.resolve_neg(),
-              groups.resolve_neg());
+  add_grouped(op, base, base, as_stored_in(base, x), apart_from(base, counts).resolve_neg(),
+              apart_from(base, groups).resolve_neg());
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 namespace mmops::ops {
 
-// These two may also take parts of a plan, which only their backward uses.
+// These two may also take parts of a plan, which they check, and which their backward uses.
 inline const Call<Tensor(In x, In index, int64_t batch_dims, OptionalIn source, OptionalIn offsets)>
     planned_gather{"gather_rows"};
 inline const Call<Tensor(In x, In offsets, OptionalIn index, OptionalIn weights, std::string_view reduce,
