@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from torch_mmops.transformers import patch, report
-from torch_mmops.transformers.patches import KINDS, OPTIONS
+from torch_mmops.transformers.core.patch import KINDS, OPTIONS
 
 import every_type
 from every_type.census import census

@@ -23,6 +23,7 @@ from batches import ROWS, prompt
 from helpers import OpNames
 from tiny_models import ERNIE, stock_and_patched
 
+pytestmark = pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 NAME = "qwen3_vl"
 
 
@@ -121,15 +122,6 @@ def test_a_replaced_cross_entropy_is_called(holder, name, is_before, monkeypatch
         with pytest.raises(ValueError, match=f"its {name} has been replaced, by .*test_customised"):
             patch(patched := copy.deepcopy(stock), skip_logits=True)
     torch.testing.assert_close(patched(**batch).loss, 2 * before)
-
-
-@pytest.mark.parametrize("place", ["layers.0", "norm"])
-def test_a_hook_that_adds_a_vector_to_each_row_is_refused(place):
-    patched = stock_and_patched(NAME, "cpu", skip_padding=True)[1]
-    steering, batch = torch.randn(2, 1, 64), batches.build(NAME, [[6, -3], [-3, 6]], "cpu")
-    patched.get_decoder().get_submodule(place).register_forward_hook(lambda _, args, out: out + steering)
-    with pytest.raises(RuntimeError, match=r"made 24 rows of 12 tokens.*hook"):
-        patched(**batch, use_cache=False)
 
 
 def test_neftune_keeps_the_size_of_its_noise():

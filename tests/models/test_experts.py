@@ -59,7 +59,7 @@ def sample(device, tokens, ids, dtype=torch.float32):
     return x, torch.randint(ids, (tokens, 3), device=device), weights
 
 
-@pytest.mark.parametrize("ids", [EXPERTS, EXPERTS + 3], ids=["local", "padded"])
+@pytest.mark.parametrize("ids", [EXPERTS, EXPERTS + 1], ids=["local", "padded"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_and_gradients(kind, ids, device, deterministic):
     """Under deterministic algorithms, new memory is full of NaN."""
@@ -74,7 +74,7 @@ def test_values_and_gradients(kind, ids, device, deterministic):
     reason="this transformers has no norm after the experts",
 )
 def test_a_norm_after_the_experts(device, deterministic):
-    experts, inputs = bank(device, has_post_expert_norm=True), sample(device, 11, EXPERTS + 3)
+    experts, inputs = bank(device, has_post_expert_norm=True), sample(device, 11, EXPERTS + 1)
     torch.testing.assert_close(
         step(experts, "mmops", *inputs), step(experts, "batched_mm", *inputs), rtol=1e-3, atol=1e-3
     )
@@ -92,7 +92,9 @@ def test_selective_checkpointing_that_saves_the_products(kind, device):
 
 def test_no_token_for_this_rank(device):
     x, keys, weights = sample(device, 4, 2)
-    assert not any(t.any() for t in step(bank(device, has_bias=True), "mmops", x, keys + EXPERTS, weights))
+    assert not any(
+        t.any() for t in step(bank(device, has_bias=True), "mmops", x, 0 * keys + EXPERTS, weights)
+    )
 
 
 def test_no_sync(cuda):

@@ -130,6 +130,7 @@ class CountingCache(DynamicCache):
 
 @pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("kind", [DynamicCache, CountingCache])
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_a_prefill_fills_a_cache_as_stock_does(kind, is_padded, device):
     stock, patched = stock_and_patched("qwen3_vl", device, skip_padding=True)
     ids = torch.randint(8, (2, 6), device=device)

@@ -10,7 +10,8 @@ import transformers
 from torch import nn
 from transformers.activations import SiLUActivation
 
-from torch_mmops.transformers import attention, patch
+from torch_mmops.transformers import patch
+from torch_mmops.transformers.sequences import kernels
 
 import batches
 import tiny_models
@@ -102,7 +103,7 @@ def test_a_hook_gets_stocks_mask_for_packed_rows():
 def test_a_hook_that_widens_a_window(monkeypatch):
     """FlashAttention would leave out the rows past the longest length that it is told."""
 
-    def attend(q, k, v, sequences, options, real=attention.attend):
+    def attend(q, k, v, sequences, options, real=kernels.attend):
         assert sequences.longest >= sequences.offsets.diff().max()
         return real(q, k, v, sequences, options)
 
@@ -113,7 +114,7 @@ def test_a_hook_that_widens_a_window(monkeypatch):
         model.model.visual.blocks[0].register_forward_pre_hook(widen, with_kwargs=True)
 
     models = stock_and_patched("qwen2_5_vl", "cpu")
-    monkeypatch.setattr(attention, "attend", attend)
+    monkeypatch.setattr(kernels, "attend", attend)
     assert_same_after(hook, models, tiny_models.batch("qwen2_5_vl", "cpu"))
 
 
@@ -122,7 +123,7 @@ def test_no_block_reads_the_offsets_that_its_tower_made(name, monkeypatch):
     tower, batch = stock_and_patched(name, "cpu")[1].model, tiny_models.batch(name, "cpu")
     tower = tower.vision_tower if name == ERNIE else tower.visual
     # The CPU's attention reads them. It is replaced only now, since a failed proof would be remembered.
-    monkeypatch.setattr(attention, "attend", lambda q, *_: q.transpose(1, 2))
+    monkeypatch.setattr(kernels, "attend", lambda q, *_: q.transpose(1, 2))
     with OpNames() as seen:
         tower(batch["pixel_values"], batch["image_grid_thw"])
     assert "aten::_local_scalar_dense" not in seen.names

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import pickle
 import sys
 from types import SimpleNamespace
 
@@ -13,7 +12,10 @@ import transformers
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from torch_mmops.transformers import patch, patching, probe, report, sizes
+from torch_mmops.transformers import patch, report
+from torch_mmops.transformers.core.subclasses import patches_of
+from torch_mmops.transformers.multimodal import sizes
+from torch_mmops.transformers.proof import runner
 
 import every_type
 import tiny_models
@@ -22,7 +24,7 @@ from tiny_models import state_of
 
 @pytest.fixture(autouse=True)
 def probes_afresh(monkeypatch):
-    monkeypatch.setattr(probe, "_OUTCOMES", {})
+    monkeypatch.setattr(runner, "_OUTCOMES", {})
 
 
 class Unreadable(torch.Tensor):
@@ -43,7 +45,7 @@ def default_dtype(dtype):
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl"])
 def test_no_weight_hook_or_random_state_is_touched(name):
     expected = report(tiny_models.model(name, "cpu"))
-    probe._OUTCOMES.clear()
+    runner._OUTCOMES.clear()
     model, calls = tiny_models.model(name, "cpu"), []
     for module in model.modules():
         module.register_forward_pre_hook(lambda *_: calls.append(1))
@@ -156,7 +158,7 @@ def test_a_probe_that_only_reaches_stocks_code_proves_nothing(monkeypatch):
 def test_the_callers_modes_do_not_matter():
     model = tiny_models.model("qwen3_vl_moe", "cpu")
     expected = report(model).left
-    probe._OUTCOMES.clear()
+    runner._OUTCOMES.clear()
     with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"), default_dtype(torch.bfloat16):
         assert report(model).left == expected
 
@@ -172,7 +174,7 @@ def test_a_model_of_236_billion_parameters_on_the_meta_device():
     found = report(model)
     assert not any(found.left.values())
     assert [len(found.patched[kind]) for kind in ("experts", "norm", "rotary")] == [94, 377, 121]
-    assert len(probe._OUTCOMES) < 20  # once for each sort of module
+    assert len(runner._OUTCOMES) < 20  # once for each sort of module
 
 
 @pytest.mark.parametrize(
@@ -237,13 +239,5 @@ def test_where_padding_matters_it_is_refused(name, reason):
 def test_grids_stay_on_the_host_only_if_no_stock_kernel_needs_them(name, grids):
     model, _ = every_type.build(name)
     patch(model)
-    (form,) = (p.made_by[1][0] for p in patching.patches_of(model.model) if p.made_by[0] is sizes.read_once)
+    (form,) = (p.arguments[0] for p in patches_of(model.model) if p.recipe is sizes.read_once)
     assert form.grids == ("image_grid_thw", "video_grid_thw")[:grids]
-
-
-def test_a_pickle_from_another_release_loads_as_stock(monkeypatch):
-    stock, patched = tiny_models.stock_and_patched("llava", "cpu")
-    stored = pickle.dumps(patched)
-    monkeypatch.setattr(patching.transformers, "__version__", "99.0")
-    with pytest.warns(UserWarning, match="patch it again"):
-        assert state_of(pickle.loads(stored)) == state_of(stock)

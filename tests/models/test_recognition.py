@@ -230,7 +230,7 @@ def test_the_names_do_not_matter(cls, op, device):
         (ClampedMlp, "mlp", "it uses clamp, which a gated MLP does not"),
         (ResidualMlp, "mlp", "its results are not those of a gated MLP"),
         (SwappedMlp, "mlp", "its results are not those of a gated MLP"),
-        (NormOfImages, "norm", "it cannot be probed (IndexError"),
+        (NormOfImages, "norm", "a small copy of it does not run on the CPU, so it cannot be probed"),
         (MlpWithBias, "mlp", "its results are not those of a gated MLP"),
         (MlpThatKeeps, "mlp", "its forward changes an object"),
         (MlpThatLooks, "mlp", "it uses getattr"),

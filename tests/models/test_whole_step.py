@@ -5,7 +5,6 @@ import functools
 
 import pytest
 import torch
-from torch import nn
 from transformers import DynamicCache
 
 from torch_mmops.transformers import patch
@@ -116,6 +115,7 @@ CHANGES = {
 
 @each_model
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_other_arguments(name, change, device):
     for model in versions(name, device):
         model.model.rope_deltas = None
@@ -139,14 +139,16 @@ def test_packed_samples_do_not_see_one_another(name, device):
 
 
 @each_model
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_hidden_states_and_router_logits(name, device):
+    """Under `skip_padding`, hidden states that need gradients keep the padding, and router logits do not."""
     batch = batches.build(name, ROWS["both-sides-and-a-hole"], device)
     routers = {"output_router_logits": True} if name in MOE else {}
-    assert_same_training(
-        name, device, batch, ("hidden_states", "router_logits"), output_hidden_states=True, **routers
-    )
+    assert_same_training(name, device, batch, ("hidden_states",), output_hidden_states=True)
+    assert_same_training(name, device, batch, ("router_logits",), **routers)
 
 
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_attention_weights_and_dropout_take_stocks_path(device):
     stock, patched = stock_and_patched(
         "qwen3_vl", device, text={"attention_dropout": 0.5}, attn_implementation="eager", skip_padding=True
@@ -173,6 +175,7 @@ def test_micro_batches_add_up_to_their_batch(name, device):
 
 
 @each_model
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_generating_again_and_again(name, device):
     """Each call has another batch size or other kinds of input than the one before."""
     stock, plain, _, unpadded, _ = (model.eval() for model in versions(name, device))
@@ -228,7 +231,9 @@ def test_a_cache_has_stocks_layout_and_takes_several_more_tokens(name, device):
 def test_what_runs(name, device):
     with OpNames() as seen:
         versions(name, device)[-1].train()(**batches.build(name, ROWS["right-padding"], device))
-    ours = "rotary rms_norm _class_losses unpad repad mrope_positions patch_positions frame_offsets"
+    ours = (
+        "rotary rms_norm _class_losses unpad masked_select_rows mrope_positions patch_positions frame_offsets"
+    )
     assert {f"mmops::{op}" for op in ours.split()} <= seen.names
     assert ("mmops::_experts" if name.endswith("moe") else "mmops::gated_activation") in seen.names
     assert (
@@ -257,20 +262,6 @@ def test_logits_come_back_outside_training(device):
     stock, *_, patched = (model.eval() for model in versions("qwen2_vl", device))
     batch = batches.build("qwen2_vl", ROWS["no-padding"], device)
     assert_close(patched(**batch).logits, stock(**batch).logits)
-
-
-@pytest.mark.parametrize("wrap", ["hook", "module"])
-def test_a_wrapped_head_is_called_on_the_labelled_rows(wrap, device):
-    stock, patched = stock_and_patched("qwen3_vl", device, **BOTH)
-    batch, shapes = batches.build("qwen3_vl", ROWS["right-padding"], device), []
-    for model in patched, stock:
-        if wrap == "module":
-            model.lm_head = nn.Sequential(model.lm_head, nn.Tanh())
-        model.lm_head.register_forward_hook(lambda _, args, out: shapes.append(out.shape[:2]) or 2 * out)
-    assert_close(
-        *(with_gradients(model, loss := model.train()(**batch).loss, loss) for model in (patched, stock))
-    )
-    assert shapes[0] == (1, (batch["labels"][:, 1:] != -100).sum())
 
 
 def test_an_option_that_cannot_be_honoured_changes_nothing():
@@ -353,6 +344,7 @@ def test_layers_compile_with_no_graph_break(name, device):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_a_model_that_is_compiled_as_a_whole_trains_without_logits(device):
     """As under `Trainer`'s `torch_compile`."""
     stock, patched = (model.train() for model in stock_and_patched("qwen3_vl", device, **BOTH))
@@ -366,6 +358,7 @@ def test_a_model_that_is_compiled_as_a_whole_trains_without_logits(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_a_static_cache_under_transformers_own_compile(name, device):
     from transformers import CompileConfig
 

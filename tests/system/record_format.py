@@ -18,7 +18,6 @@ from torch.utils._pytree import tree_leaves
 
 import torch_mmops as mm
 import torch_mmops.transformers
-from torch_mmops.transformers.patches import recipe
 
 import tiny_models
 from helpers import stored_schemas
@@ -33,16 +32,9 @@ def stock_and_patched(model, device):
     return tiny_models.stock_and_patched(name, device, skip_padding=bool(options), skip_logits=bool(options))
 
 
-def recipes():
-    """The private functions that a pickled patch may name."""
-    modules = filter(inspect.ismodule, vars(mm.transformers).values())
-    functions = (member for module in modules for _, member in inspect.getmembers(module, inspect.isfunction))
-    return {f"{f.__module__}.{f.__name__}": f for f in functions if f.__code__ is recipe(print).__code__}
-
-
 def stored_parameters():
     """Each function's parameters, as `name` or `name=default`."""
-    functions = {name: getattr(mm, name) for name in mm.__all__} | recipes()
+    functions = {name: getattr(mm, name) for name in mm.__all__}
     functions |= {f"transformers.{name}": getattr(mm.transformers, name) for name in mm.transformers.__all__}
     return {
         name: [str(p.replace(annotation=p.empty)) for p in inspect.signature(function).parameters.values()]

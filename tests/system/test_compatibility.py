@@ -11,6 +11,8 @@ import torch
 import transformers
 from torch.utils._pytree import tree_leaves
 
+from torch_mmops.transformers import patch, report
+
 import tiny_models
 from helpers import needs_script, stored_schemas
 from system.record_format import stock_and_patched, stored_parameters
@@ -38,6 +40,8 @@ each_program = pytest.mark.parametrize("stored", PROGRAMS.values(), ids=list(PRO
 def test_functions_only_gain_optional_parameters(api):
     functions = stored_parameters()
     for name, old in api["functions"].items():
+        if name.startswith("torch_mmops."):  # a private recipe that format 2's pickles name
+            continue
         assert functions[name][: len(old)] == old
         assert all("=" in parameter for parameter in functions[name][len(old) :]), name
 
@@ -92,6 +96,9 @@ def test_a_pickled_model(path):
     model.to_empty(device="cpu").tie_weights()
     for ours, theirs in zip(*([*m.parameters(), *m.buffers()] for m in (model, stock)), strict=True):
         ours.detach().copy_(theirs)
-    assert tiny_models.state_of(model) == tiny_models.state_of(fresh)
+    assert report(model).patched == report(fresh).patched
+    again = pickle.loads(pickle.dumps(model))  # in today's format
+    assert patch(again, skip_padding=bool(has_options), skip_logits=bool(has_options)) == []
+    assert tiny_models.state_of(again) == tiny_models.state_of(fresh)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     tiny_models.assert_same_step(fresh if has_options else stock, model, tiny_models.batch(name, "cpu"))

@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
@@ -23,7 +24,7 @@ from transformers.distributed.tensor_parallel import apply_tensor_parallelism
 
 import torch_mmops as mm
 import torch_mmops.distributed
-from torch_mmops.transformers import unpatch
+from torch_mmops.transformers import patch, report, unpatch
 
 import batches
 import tiny_models
@@ -87,6 +88,7 @@ def train_both(name, wrapper, images_on_both, batch, **options):
             for module in *model.get_decoder().layers, *[model.lm_head] * (wrapper == "fsdp2-head"), model:
                 fully_shard(module, mesh=mesh())
         losses.append(losses_of(model, batch))
+    assert report(model).calls == dict.fromkeys(("skip_padding", "skip_logits"), 3 if options else 0)
     return losses
 
 
@@ -127,6 +129,31 @@ def test_a_patched_model_trains_to_the_same_losses(on_each_rank, name, wrapper, 
 def test_without_padding_and_logits(on_each_rank, name, wrapper):
     for stock, patched in on_each_rank(train_skipping, name, wrapper):
         assert patched == pytest.approx(stock, rel=1e-4)
+
+
+def train_under_fsdp1(name, use_orig_params):
+    """With its own parameters, each rank has a flat piece of each. Without, stock's tower fails."""
+    batch, losses = batches.build(name, batches.ROWS["only-text"], "cpu"), []
+    for order in "stock", *ORDERS:
+        model = tiny_models.model(name, "cpu").train()
+        if order == "patch-first":
+            patch(model, skip_padding=True, skip_logits=True)
+        policy, device = ModuleWrapPolicy([type(model.get_decoder().layers[0])]), torch.device("cpu")
+        model = FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, device_id=device, use_orig_params=use_orig_params
+        )
+        if order == "patch-last":
+            patch(model, skip_padding=True, skip_logits=True)
+        losses.append(losses_of(model, batch))
+        found = report(model)
+        assert order == "stock" or (found.calls["skip_padding"] == 3 and not any(found.left.values())), found
+    return losses
+
+
+@pytest.mark.parametrize("use_orig_params", [False, True])
+def test_fsdp1_keeps_both_options(on_each_rank, use_orig_params):
+    for stock, *patched in on_each_rank(train_under_fsdp1, "qwen3_vl_moe", use_orig_params):
+        assert patched == [pytest.approx(stock, rel=1e-4)] * len(ORDERS)
 
 
 def shard_experts(model):

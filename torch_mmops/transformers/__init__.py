@@ -9,10 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from torch_mmops.transformers import format1, registry
+from torch_mmops.transformers import migration, registry, storage
+from torch_mmops.transformers.core import counts
+from torch_mmops.transformers.core.modules import own_class
+from torch_mmops.transformers.core.patch import KINDS, Foreign, Patch, Unfit
+from torch_mmops.transformers.core.subclasses import is_current, patches_of, set_patches, subclass
+from torch_mmops.transformers.layers import hub_defaults
 from torch_mmops.transformers.matching import Finding, match
-from torch_mmops.transformers.patches import KINDS, Foreign, Patch, Unfit
-from torch_mmops.transformers.patching import is_current, patches_of, set_patches
 from torch_mmops.transformers.reports import Report, grouped
 
 __all__ = ["patch", "register", "report", "unpatch"]
@@ -26,7 +29,7 @@ def _kinds(names: Collection[str]) -> set[str]:
 
 
 def _check_option(option: str, findings: list[Finding], names: dict[nn.Module, str], model: str) -> None:
-    outcomes = [(module, outcome) for module, kind, outcome in findings if kind == option]
+    outcomes = [(finding.module, finding.outcome) for finding in findings if finding.kind == option]
     if not outcomes:
         raise ValueError(
             f"{model} cannot take {option}: it has no module for which that is known to be right"
@@ -59,8 +62,8 @@ def patch(
         only: the kinds of patch to apply, out of "merge", "experts", "norm", "rotary", "mlp", "vision" and
             "positions". None means all.
         skip: kinds to leave out.
-        skip_padding: the language model computes real tokens only. Outputs keep their shapes, and are finite
-            at padding.
+        skip_padding: the language model computes only real tokens, and the pads that the model itself reads.
+            Outputs keep their shapes, and have a finite filler at the other pads.
         skip_logits: in training mode with `labels`, the loss is computed from the labelled rows alone, and
             `logits` is None.
 
@@ -70,46 +73,71 @@ def patch(
     options = {
         name for name, is_on in {"skip_padding": skip_padding, "skip_logits": skip_logits}.items() if is_on
     }
-    wanted = _kinds(KINDS if only is None else only) - _kinds(skip or ()) | options
-    findings, names = match(module), {sub: name for name, sub in module.named_modules()}
-    if not any(kind in KINDS or (kind and isinstance(outcome, Patch)) for _, kind, outcome in findings):
-        raise ValueError(f"nothing to patch in {type(module).__name__}; the kinds are {', '.join(KINDS)}")
-    for option in sorted(options):
-        _check_option(option, findings, names, type(module).__name__)
-
-    chosen: dict[nn.Module, dict[Patch, None]] = {sub: {} for sub in names}
-    foreign: dict[str, str] = {}
-    for sub, kind, outcome in findings:
-        if isinstance(outcome, Patch) and wanted & {*outcome.kinds}:
-            chosen[sub][outcome] = None
-        elif isinstance(outcome, Foreign) and (
-            kind in wanted or (kind == "skip_padding" and "positions" in wanted)
-        ):
-            foreign[names[sub]] = str(outcome)
-    changed = [
-        sub for sub, patches in chosen.items() if tuple(patches) != patches_of(sub) or not is_current(sub)
-    ]
-    for sub in changed:
-        set_patches(sub, tuple(chosen[sub]))
+    asked = frozenset(_kinds(KINDS if only is None else only) - _kinds(skip or ()) | options)
+    with storage.LOCK:
+        findings, names = match(module), {sub: name for name, sub in module.named_modules()}
+        if not any(f.kind in KINDS or (f.kind and isinstance(f.outcome, Patch)) for f in findings):
+            raise ValueError(f"nothing to patch in {type(module).__name__}; the kinds are {', '.join(KINDS)}")
+        for option in sorted(options):
+            _check_option(option, findings, names, type(module).__name__)
+        changed = _apply(findings, list(names), asked)
+    # The language model's recogniser also finds the patches for packed samples.
+    warned = asked | ({"skip_padding"} if "positions" in asked else set())
+    foreign = {
+        names[f.module]: str(f.outcome)
+        for f in findings
+        if isinstance(f.outcome, Foreign) and f.kind in warned
+    }
     for modules, reason in grouped(foreign):
         warnings.warn(f"torch_mmops leaves {modules} unpatched: {reason}", stacklevel=2)
     return [names[sub] for sub in changed]
 
 
+def _apply(findings: list[Finding], modules: list[nn.Module], asked: frozenset[str]) -> list[nn.Module]:
+    """Gives each module the patches that are asked for and no others.
+
+    Returns the modules that this changed.
+    """
+    chosen: dict[nn.Module, dict[Patch, None]] = {module: {} for module in modules}
+    involved = set()
+    for module, _, outcome, found_in in findings:
+        if isinstance(outcome, Patch) and outcome.is_asked_for(asked):
+            chosen[module][outcome] = None
+            involved |= {module, found_in}
+    changed = [m for m in modules if {*chosen[m]} != {*storage.real_patches(m)} or not is_current(m)]
+    # Every class is made before any module changes, since two patches may clash.
+    patches = {m: (*chosen[m], storage.asked_for(asked)) if m in involved else () for m in modules}
+    for module in involved:
+        subclass(own_class(module), patches[module])
+    for module in modules:
+        if patches[module] != patches_of(module) or not is_current(module):
+            _set(module, patches[module])
+    return changed
+
+
+def _set(module: nn.Module, patches: tuple[Patch, ...]) -> None:
+    set_patches(module, patches)
+    hub_defaults.settle(module)
+    counts.forget(module)
+
+
 def unpatch(module: nn.Module) -> None:
     """Makes a patched model, or a part of one, stock again. What other tools have done to it stays."""
-    for sub in module.modules():
-        if patches_of(sub):
-            set_patches(sub, ())
+    with storage.LOCK:
+        for sub in filter(patches_of, module.modules()):
+            _set(sub, ())
 
 
 def report(module: nn.Module) -> Report:
-    """Returns, for each kind and option, which submodules are patched, which are left, and why.
+    """Returns, for each kind and option, which submodules are patched, which are left and why, and what ran.
 
     The result prints as a table. Its `patched[kind]` lists names, and its `left[kind]` maps names to reasons.
-    Before `patch`, it says what would fit.
+    `calls[option]` counts the calls that took an option, and `fallbacks[kind]` maps each reason for which a
+    call took stock's path to their number. A compiled call counts once. Before `patch`, it says what would
+    fit.
     """
-    return Report.of(module)
+    with storage.LOCK:
+        return Report.of(module)
 
 
 def register(
@@ -124,7 +152,7 @@ def register(
         cls: the class itself. Its subclasses are not affected.
         kind: the kind by which `only`, `skip` and `report` know it.
         forward: takes the module, and then the arguments of its own `forward`. With None, the class is left
-            as it is. A patched model can be pickled if this can.
+            as it is. Without an `example`, a pickle of the model holds this function.
         example: given a copy of the module, on the CPU in float32, returns arguments for it. A module is then
             patched only if both give the same results and gradients. Without one, `forward` is trusted.
     """
@@ -136,4 +164,4 @@ def register(
     registry.ENTRIES[cls, kind] = registry.Entry(forward, example)
 
 
-format1.install(patch)
+migration.install()

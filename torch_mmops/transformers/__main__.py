@@ -12,7 +12,7 @@ from torch import Tensor
 
 import torch_mmops as mm
 from torch_mmops.transformers import patch, report
-from torch_mmops.transformers.patches import KINDS
+from torch_mmops.transformers.core.patch import KINDS
 
 QUESTIONS = "What is in this picture? Describe its colours, from left to right.", "And in this one?"
 # Of the logits, relative to their norm. In 16 bits, stock itself is a few percent from the exact result.

@@ -1,77 +1,67 @@
-"""Deciding which patches each module gets, before any is changed."""
+"""Finding the patches that each module could take, before any module is changed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers import PreTrainedModel
 
-from torch_mmops.transformers import (
-    decoders,
-    dense_experts,
-    ernie,
-    experts,
+from torch_mmops.transformers import registry
+from torch_mmops.transformers.core import guards, hub, modules, subclasses, wrappers
+from torch_mmops.transformers.core.patch import KINDS, Foreign, Found, Patch, Unfit
+from torch_mmops.transformers.heads import loss
+from torch_mmops.transformers.layers import activations, gated_mlp, gelu_mlp, hub_defaults, norms, rotary
+from torch_mmops.transformers.moe import choice, dense_experts, ernie, experts
+from torch_mmops.transformers.multimodal import (
     faults,
-    gelu_mlp,
-    loss,
+    masked_towers,
     merge,
-    mlp,
-    norms,
-    patching,
+    patch_embedding,
     pixel_shuffle,
     positions,
-    registry,
-    rotary,
     sizes,
-    source,
+    tower_attention,
     towers,
-    twins,
-    vision,
-    wrappers,
 )
-from torch_mmops.transformers.patches import KINDS, Foreign, Found, Patch, Unfit
+from torch_mmops.transformers.proof import runner
+from torch_mmops.transformers.sequences import decoders, readers
 
-# With the kind under which each is reported. Of the patches that wrap one method, the later is the outer.
-_RECOGNISERS: list[tuple[str | None, Callable[[nn.Module], Found]]] = [
-    ("merge", merge.recognise),
-    ("experts", experts.recognise),
-    ("experts", dense_experts.recognise),
-    ("experts", ernie.recognise),
-    (None, ernie.recognise_text_model),
-    ("norm", norms.recognise),
-    ("rotary", rotary.recognise),
-    ("mlp", mlp.recognise),
-    ("mlp", gelu_mlp.recognise),
-    ("vision", vision.recognise_attention),
-    ("vision", vision.recognise_embedding),
-    ("vision", vision.recognise_transposed_embedding),
-    ("vision", pixel_shuffle.recognise),
-    ("positions", towers.recognise),
-    ("positions", positions.recognise),
-    ("skip_padding", decoders.recognise),
-    (None, sizes.recognise),
-    ("skip_logits", loss.recognise),
+# Each has a `KIND`, and a `recognise(module)` that returns `Found`. Of the patches that wrap one method, the
+# later one here is the outer.
+RECOGNISERS: list[Any] = [
+    loss,  # the innermost, since what it calls is given a proxy of the model
+    *(merge, experts, dense_experts, ernie),
+    *(norms, rotary, gated_mlp, gelu_mlp, activations),
+    *(tower_attention, masked_towers, patch_embedding, pixel_shuffle, towers, positions),
+    *(decoders, readers, sizes),
 ]
+# Each has a `helpers(model, inside)`, which yields the patches that a model needs because of what is in it.
+_HELPERS: list[Any] = [faults, choice, hub_defaults]
 
 
 class Finding(NamedTuple):
     module: nn.Module
     kind: str | None
-    """None for a patch that only supports others."""
+    """None for a patch that only helps others."""
     outcome: Patch | Unfit
+    found_in: nn.Module
+    """The module whose recogniser found it: `module`, or one that holds it."""
 
 
 def _checked(module: nn.Module, outcome: Patch | Unfit) -> Patch | Unfit:
-    """A patch must not pass by what another tool has assigned to the instance, its class or its file."""
+    """Refuses a patch that would pass by code which another tool has put on the instance or its class."""
     if isinstance(outcome, Unfit):
         return outcome
-    own = patching.own_class(module)
+    own = modules.own_class(module)
     try:
-        links = [link for link in patching.assumptions(own, outcome) if isinstance(link[0], type)]
-        source.check_authors(own, links)
-        for name in vars(module).keys() & {*outcome.wraps, *(name for _, name, _ in links)}:
-            if (other := wrappers.replacement(module, name)) is not None:
+        needed = subclasses.guards_of(own, outcome)
+        on_classes = [guard for guard in needed if guard[0] in own.__mro__]
+        guards.check(needed)
+        guards.check_authors(own, on_classes)
+        for name in vars(module).keys() & {*outcome.wraps, *(name for _, name, _ in on_classes)}:
+            other = wrappers.replacement(module, name)
+            if other is not None and not (hub.has_default_kernel(module) and "forward" in outcome.replaces):
                 raise Foreign(
                     f"its {name} has been replaced, by {getattr(other, '__module__', None) or other}"
                 )
@@ -80,43 +70,49 @@ def _checked(module: nn.Module, outcome: Patch | Unfit) -> Patch | Unfit:
     return outcome
 
 
-def _recognised(module: nn.Module) -> Iterator[Finding]:
-    own = patching.own_class(module)
-    users = [kind for kind in KINDS if (own, kind) in registry.ENTRIES]
-    is_wrapper = twins.unwrapped(module) is not module  # what it holds has its own turn
-    if (own.__module__.startswith("torch.") or is_wrapper) and not users:
-        return
-    recognisers = [entry for entry in _RECOGNISERS if entry[0] not in users]
-    for kind, recognise in recognisers + [(kind, partial(registry.recognise, kind)) for kind in users]:
+def in_module(module: nn.Module, stored: Mapping[str, registry.Entry] | None = None) -> Iterator[Finding]:
+    """Yields what the recognisers say of this module, which may include patches for its parts.
+
+    `stored` has entries by kind that came with the module in a pickle. The present registry wins over them.
+    """
+    own = modules.own_class(module)
+    entries = {**(stored or {})} | {
+        k: registry.ENTRIES[own, k] for k in KINDS if (own, k) in registry.ENTRIES
+    }
+    if (own.__module__.startswith("torch.") or modules.is_wrapper(module)) and not entries:
+        return  # what it holds has its own turn
+    recognisers: list[tuple[str | None, Callable[[nn.Module], Found]]] = [
+        *((each.KIND, each.recognise) for each in RECOGNISERS if each.KIND not in entries),
+        *((kind, partial(registry.recognise, kind, entry)) for kind, entry in entries.items()),
+    ]
+    for kind, recognise in recognisers:
         try:
             found = list(recognise(module))
         except Exception as error:  # a module may be anything
             found = [(module, Unfit.of(error))]
-        yield from (Finding(part, kind, _checked(part, outcome)) for part, outcome in found)
+        for part, outcome in found:
+            its_kind = outcome.kind if isinstance(outcome, Patch) else kind
+            yield Finding(part, its_kind, _checked(part, outcome), module)
 
 
-def _supports(module: nn.Module, findings: list[Finding]) -> Iterator[Patch]:
-    """For a model, given what is found in it."""
-    fitting = [finding for finding in findings if isinstance(finding.outcome, Patch)]
-    faulting = [finding.module for finding in fitting if finding.kind in ("merge", "positions")]
-    if module in faulting and "input_ids" in source.method_parameters(patching.own_class(module)):
-        yield faults.poll()
-    if faulting and hasattr(patching.own_class(module), "generate"):
-        yield faults.wait()
-    if any(finding.outcome is experts.standing_in() for finding in fitting):
-        yield experts.choice()
+def helpers_of(model: nn.Module, inside: list[tuple[nn.Module, Patch]]) -> Iterator[Finding]:
+    """Yields the patches that a transformers model needs, given those of the modules in it."""
+    for helper in _HELPERS if isinstance(model, PreTrainedModel) else ():
+        for patch in helper.helpers(model, inside):
+            yield Finding(model, None, _checked(model, patch), model)
 
 
 def match(root: nn.Module) -> list[Finding]:
-    findings = [finding for module in root.modules() for finding in _recognised(module)]
+    """Returns the findings for `root` and all that is in it."""
+    runner.forget_failures()
+    modules.find_whole_shapes(root)
+    findings = [finding for module in root.modules() for finding in in_module(module)]
     # A part that its parent's patch serves is not left, whatever its own recogniser said.
-    served = {
-        (finding.module, finding.kind) for finding in findings if finding.outcome is dense_experts.packed()
-    }
+    served = {(f.module, f.kind) for f in findings if f.outcome is dense_experts.packed()}
     findings = [f for f in findings if isinstance(f.outcome, Patch) or (f.module, f.kind) not in served]
+    fitting = [(f.module, f.outcome) for f in findings if isinstance(f.outcome, Patch)]
     for model in root.modules():
         if isinstance(model, PreTrainedModel):
             parts = set(model.modules())
-            inside = [finding for finding in findings if finding.module in parts]
-            findings += [Finding(model, None, _checked(model, patch)) for patch in _supports(model, inside)]
+            findings += helpers_of(model, [(part, patch) for part, patch in fitting if part in parts])
     return findings

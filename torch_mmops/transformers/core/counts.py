@@ -1,0 +1,54 @@
+"""Counting the calls that took an option, and those that took stock's path, for `report`."""
+
+import warnings
+from collections import Counter
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+
+from torch_mmops.transformers.core import hooks
+from torch_mmops.transformers.core.patch import Method
+
+OTHER_ARGUMENTS = "it is called with other arguments than it was proved for"
+
+Counts = Counter[tuple[str, str | None]]
+"""Calls, by their kind or option and by the reason for taking stock's path. None means that ours ran."""
+
+# They are kept off the modules, so that no copy or pickle holds them.
+_COUNTS: WeakKeyDictionary[nn.Module, Counts] = WeakKeyDictionary()
+
+
+def of(module: nn.Module) -> Counts:
+    return _COUNTS.get(module) or Counter()
+
+
+def forget(module: nn.Module) -> None:
+    _COUNTS.pop(module, None)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def record(module: nn.Module, kind: str | None, reason: str | None = None, warns: bool = False) -> None:
+    """Counts one call of `module`. A compiled call counts once, when it is traced.
+
+    Args:
+        module: the patched module.
+        kind: the patch's kind or option. A patch that has none is not counted.
+        reason: why the call takes stock's path, or None if it takes ours.
+        warns: the first time that the module has this reason, also warn of it.
+    """
+    if kind is None or hooks.IS_TWIN in module.__dict__:
+        return
+    counts = _COUNTS.get(module) or _COUNTS.setdefault(module, Counter())
+    counts[kind, reason] += 1
+    if warns and counts[kind, reason] == 1:
+        warnings.warn(f"torch_mmops runs this call without {kind}, because {reason}.", stacklevel=2)
+
+
+def stock_path(
+    kind: str, reason: str, stock: Method, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Counts a call that a patch cannot serve, and runs stock's method on its arguments."""
+    record(module, kind, reason)
+    return stock(module, *args, **kwargs)

@@ -1,0 +1,1 @@
+"""Patches for what follows the language model: its head and its loss."""

@@ -1,0 +1,91 @@
+"""Runs the GELU of a vision tower's MLP as the epilogue of its first product, where no gradient is wanted."""
+
+from contextlib import suppress
+from functools import partial
+from itertools import permutations
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_mmops.transformers.core import counts, hooks, modes, modules, settings, source
+from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.core.settings import Settings
+from torch_mmops.transformers.layers import activations
+from torch_mmops.transformers.proof import probe, purity, runner, stubs, twins
+
+KIND = "mlp"
+_WHAT = "an MLP with a GELU"
+_OPS = {"mm", "mul", "add", "pow", "tanh", "gelu"}
+_ACTIVATION = "gelu_tanh"  # the one that cuBLAS has
+
+
+class Form(NamedTuple):
+    """The roles of the MLP's parts, by their names."""
+
+    up: str
+    activation: str
+    down: str
+    settings: Settings
+
+
+def _has_epilogue(x: Any) -> bool:
+    """Whether cuBLAS can fuse the GELU for this input. That has no derivative of any sort."""
+    if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or x.element_size() != 2:
+        return False
+    is_dual = torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+    is_plain_call = not (torch.is_grad_enabled() or is_dual or torch.is_autocast_enabled("cuda"))
+    return is_plain_call and modes.current(sees_capture=False) == modes.EAGER
+
+
+def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    if kwargs or len(args) != 1 or not _has_epilogue(x := args[0]):
+        return stock(mlp, *args, **kwargs)  # nothing is lost, so nothing is counted
+    parts = mlp._modules
+    if not hooks.is_plain_linear(up := parts[form.up]) or up.bias is None:
+        return counts.stock_path(
+            KIND, "its first projection is hooked, wrapped or unbiased", stock, mlp, args, {}
+        )
+    if activations.name_if_skippable(parts[form.activation]) != _ACTIVATION:
+        return counts.stock_path(KIND, activations.CANNOT_BE_SKIPPED, stock, mlp, args, {})
+    if not settings.are_unchanged(mlp, form.settings):
+        return counts.stock_path(KIND, settings.CHANGED, stock, mlp, args, {})
+    hidden = torch._addmm_activation(up.bias, x.flatten(0, -2), up.weight.t(), use_gelu=True)
+    return parts[form.down](hidden.unflatten(0, x.shape[:-1]))
+
+
+@recipe
+def fused(form: Form) -> Patch:
+    return Patch(KIND, wraps={"forward": partial(_forward, form)}, replaces=("forward",))
+
+
+@runner.proof()
+def _prove(mlp: nn.Module, activation: str) -> Patch:
+    """Proves that the module is a chain of its three parts. The CPU has no such epilogue to compare."""
+    purity.check(mlp)
+    twin = twins.twin(mlp)
+    for up, down in permutations(modules.children(mlp).keys() - {activation}):
+        chain: Any = nn.Sequential(*(twin._modules[name] for name in (up, activation, down)))
+        if chain[0].out_features != chain[2].in_features:
+            continue
+        x = stubs.draw(2, 3, chain[0].in_features)
+        with suppress(RuntimeError):  # the wrong order may not fit
+            with purity.OpFilter(_WHAT, _OPS):
+                outs = [twin.train(is_training)(x) for is_training in (True, False)]
+            if probe.agree(outs, [chain.forward(x)] * 2):
+                return fused(Form(up, activation, down, settings.of(mlp)))
+    raise Unfit(f"its results are not those of {_WHAT}")
+
+
+def recognise(module: nn.Module) -> Found:
+    """Looks for two projections round a tanh GELU."""
+    parts = modules.children(module)
+    others = [name for name, part in parts.items() if not modules.features(part)]
+    is_chain = len(parts) == 3 and len(others) == 1 and activations.name_of(parts[others[0]]) == _ACTIVATION
+    if (
+        is_chain
+        and not modules.tensors(module)
+        and len(source.method_parameters(modules.own_class(module))) == 1
+    ):
+        with suppress(Unfit):  # it is then something else, such as a gated MLP
+            yield module, _prove(module, others[0])

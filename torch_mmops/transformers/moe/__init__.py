@@ -1,0 +1,1 @@
+"""Patches for mixtures of experts."""

@@ -1,0 +1,140 @@
+"""Reads a step's grids and its padding from the device together, in one sync, before any work is queued."""
+
+import ast
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torch_mmops.transformers.core import (
+    callers,
+    hooks,
+    modes,
+    modules,
+    notes,
+    source,
+)
+from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.core.subclasses import is_in_force
+from torch_mmops.transformers.multimodal import positions, towers
+from torch_mmops.transformers.sequences import caches, padding, structure
+from torch_mmops.transformers.sequences.plans import Request
+
+KIND = None
+
+
+class Form(NamedTuple):
+    decoder: str | None
+    tower: str | None
+    """The names of those two parts."""
+    grids: tuple[str, ...]
+    """The arguments that may stay on the host."""
+
+
+def _patched_part(model: Any, name: str | None, recipe: Method) -> Any:
+    """Returns that part if it runs such a patch, and no user's hook sees its arguments first."""
+    outer = model._modules.get(name)
+    if outer is None or not is_in_force(part := modules.unwrapped(outer), recipe):
+        return None
+    return None if hooks.first_users([outer, part]) else part
+
+
+def _grids_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
+    grids = {name: kwargs[name] for name in form.grids if getattr(kwargs.get(name), "is_cuda", False)}
+    if not grids or _patched_part(model, form.tower, towers.positions) is None:
+        return {}
+    return {} if hasattr(model, positions.METHOD) and not is_in_force(model, positions.rope_index) else grids
+
+
+def _request(form: Form, model: Any, kwargs: dict[str, Any]) -> Request | None:
+    """Returns what the language model must read to drop its padding."""
+    mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
+    if not isinstance(mask, Tensor) or ids is None or mask.shape != ids.shape:
+        return None
+    if (decoder := _patched_part(model, form.decoder, padding.unpadded)) is None:
+        return None
+    if mask.is_inference() and hooks.first_users(modules.parts_of(model, leaving_out=decoder)):
+        return None  # no note could tell if that hook wrote to the mask
+    image, video = (getattr(model.config, f"{kind}_token_id", None) or -1 for kind in ("image", "video"))
+    is_feature = (ids == image) | (ids == video)
+    calling = [callers.Caller(model, "forward", kwargs), *callers.on_the_stack()]
+    return Request.of(mask.to(ids.device, torch.bool), is_feature, calling)
+
+
+def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if caches.obstacle(caches.cache_in(kwargs)):
+        return stock(model, *args, **kwargs)
+    grids, request = _grids_to_read(form, model, kwargs), _request(form, model, kwargs)
+    wanted = [*grids.values(), *([request.flags] if request else [])]
+    if len({tensor.device for tensor in wanted}) == 1:
+        joined = torch.cat([tensor.flatten() for tensor in wanted]).cpu()
+        read = [
+            part.view_as(t) for part, t in zip(joined.split([t.numel() for t in wanted]), wanted, strict=True)
+        ]
+        kwargs.update(zip(grids, read, strict=False))
+        if request:
+            kwargs["attention_mask"] = notes.attach(kwargs["attention_mask"], request.plan(read[-1]))
+    return stock(model, *args, **kwargs)
+
+
+@recipe
+def read_once(form: Form) -> Patch:
+    return Patch(
+        KIND,
+        wraps={"forward": partial(_forward, form)},
+        needed_by=("positions", "skip_padding"),
+        modes=frozenset({modes.EAGER}),
+        relies_on=("forward",) if form.grids else (),
+    )
+
+
+def _may_be_on_host(own: type, method: str, name: str, tower: str) -> bool:
+    """Whether the method only reads that argument's values, or hands it to code of ours."""
+
+    def is_handed_on(call: ast.Call, place: int | str | None) -> bool:
+        holder, _, callee = ast.unparse(call.func).partition(".")
+        if holder != "self" or not (callee == tower or hasattr(own, callee)):
+            return False
+        if callee in (tower, positions.METHOD):
+            return True
+        names = source.method_parameters(own, callee)
+        taken = names[place] if isinstance(place, int) else place
+        return taken in names and _may_be_on_host(own, callee, taken, tower)
+
+    def is_it(node: ast.AST) -> bool:
+        return isinstance(node, ast.Name) and node.id == name
+
+    def is_safe(node: ast.AST) -> bool:
+        parts = list(ast.iter_child_nodes(node))
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], (ast.Is, ast.IsNot)):
+            return True
+        if isinstance(node, ast.Attribute) and node.attr == "tolist":
+            variables = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+            return variables <= {name, "self"} or is_safe(node.value)
+        if isinstance(node, ast.Call):
+            arguments = [*enumerate(node.args), *((keyword.arg, keyword.value) for keyword in node.keywords)]
+            parts = [
+                node.func,
+                *(value for at, value in arguments if not (is_it(value) and is_handed_on(node, at))),
+            ]
+        return not is_it(node) and all(map(is_safe, parts))
+
+    try:
+        return is_safe(source.tree(getattr(own, method)))
+    except Unfit:
+        return False
+
+
+def recognise(module: nn.Module) -> Found:
+    """Looks for a model that has its tower and its language model as its own parts."""
+    parts = {name: modules.unwrapped(part) for name, part in module.named_children()}
+    decoder = next((name for name, part in parts.items() if structure.is_decoder(part)), None)
+    tower = next((name for name, part in parts.items() if towers.takes_grids(part)), None)
+    own = modules.own_class(module)
+    if (decoder or tower) and {"input_ids", "pixel_values"} <= {*source.method_parameters(own)}:
+        names = set(source.method_parameters(own)) & set(positions.GRIDS)
+        grids = tuple(
+            name for name in sorted(names) if tower and _may_be_on_host(own, "forward", name, tower)
+        )
+        yield module, read_once(Form(decoder, tower, grids))

@@ -1,0 +1,65 @@
+"""A summary of some modules that is cheap enough to take at every call.
+
+A fact about a whole model, such as that only attention mixes its tokens, ends when any part of it is replaced
+or set otherwise. Such a fact is proved under the model's signature, and so is proved again once that changes.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from torch_mmops.transformers.core import settings, source
+from torch_mmops.transformers.core.modules import own_class
+from torch_mmops.transformers.proof import fingerprints
+
+_READ_BY_DECORATORS = {"rope_type"}
+_NAMES: dict[Any, frozenset[str]] = {}
+
+
+def _setting_names(code: source.Reach) -> frozenset[str]:
+    """Returns the attributes that the code may read, less those in which it keeps state of its own."""
+    if (names := _NAMES.get(code.code)) is None:
+        instructions = (i for function in code.functions for i in source.instructions(function.__code__))
+        stored = {instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR"}
+        left_out = stored | settings.BOOKKEEPING | fingerprints.ignored_settings(code)
+        names = _NAMES[code.code] = frozenset(code.names - left_out | _READ_BY_DECORATORS)
+    return names
+
+
+def _summary(value: Any) -> Any:
+    """Of a float, only whether it switches something off counts, since a schedule may keep changing it."""
+    if type(value) is float:
+        return value == 0, value == 1
+    if isinstance(value, source.PLAIN):
+        return value
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return tuple(value)
+    return getattr(value, "__code__", type(value))
+
+
+def _values(holder: Any, names: frozenset[str]) -> tuple[Any, ...]:
+    state = holder.__dict__
+    return tuple([(name, _summary(state[name])) for name in sorted(state.keys() & names)])
+
+
+def of(parts: Iterable[nn.Module]) -> frozenset[Any]:
+    """Returns the distinct classes among `parts`, with their code and settings, and their configs' too."""
+    names_by_class: dict[type, frozenset[str]] = {}
+    configs_seen: set[tuple[type, int]] = set()
+    found: set[Any] = set()
+    for part in parts:
+        cls = type(part)
+        if (names := names_by_class.get(cls)) is None:
+            code = source.reach(own_class(part))
+            names = names_by_class[cls] = _setting_names(code)
+            found.add((own_class(part), code.code))
+        if cls is nn.Linear:  # the commonest, and it has no settings
+            continue
+        if values := _values(part, names):
+            found.add((names, values))
+        if (config := part.__dict__.get("config")) is not None and (cls, id(config)) not in configs_seen:
+            configs_seen.add((cls, id(config)))
+            for holder in config, getattr(config, "__dict__", {}).get("text_config"):
+                found.add((names, _values(holder, names) if hasattr(holder, "__dict__") else None))
+    return frozenset(found)

@@ -1,0 +1,79 @@
+"""Filling an empty cache, in stock's layout, from sequences that lie end to end."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
+
+import torch_mmops as mm
+from torch_mmops.transformers.core import guards
+
+DECODING = "its cache already holds tokens"
+
+
+def cache_in(kwargs: dict[str, Any]) -> Any:
+    """Returns the cache among a call's arguments, or None. Releases of transformers differ in its name."""
+    return kwargs.get("cache") if kwargs.get("past_key_values") is None else kwargs["past_key_values"]
+
+
+def obstacle(cache: Any) -> str | None:
+    """Returns the reason why this cache cannot be filled from sequences, if there is one.
+
+    A first update must return its arguments, as stock's does. Given None, a model makes a `DynamicCache`.
+    """
+    if cache is not None:
+        if not isinstance(cache, Cache) or cache.is_compileable:
+            return "its cache is static or paged: use the default one"
+        if cache.get_seq_length() != 0:
+            return DECODING
+    later_layers = getattr(cache, "layer_class_to_replicate", DynamicLayer)
+    parts = DynamicCache if cache is None else cache, later_layers, *getattr(cache, "layers", ())
+    if not all(guards.is_stock(getattr(part, "update", None)) for part in parts):
+        return "the `update` of its cache is not transformers' own: use the default cache"
+    return None
+
+
+def _empty_layer(cache: Any, index: Any) -> Any:
+    """Returns that layer of the cache if its update would only join the arguments to nothing, slowly."""
+    if type(cache) is not DynamicCache or cache.offloading or type(index) is not int:
+        return None
+    layer: Any = cache.layers[index] if index < len(cache.layers) else None
+    return layer if type(layer) is DynamicLayer and layer.get_seq_length() == 0 else None
+
+
+@functools.cache
+def _first_state(keys: torch.dtype, values: torch.dtype, device: torch.device) -> dict[str, Any]:
+    """Returns what a layer notes at its first update, beside the states. Working it out each time is slow."""
+    layer: Any = DynamicLayer()
+    layer.lazy_initialization(*(torch.empty(0, dtype=dtype, device=device) for dtype in (keys, values)))
+    return {name: value for name, value in vars(layer).items() if name not in ("keys", "values")}
+
+
+class Prefill:
+    """Stands in for an empty cache during attention, and fills that with its padding in place.
+
+    `slots` is as in `Sequences`.
+    """
+
+    def __init__(self, cache: Any, slots: Tensor | None) -> None:
+        self.cache, self.slots = cache, slots
+
+    def _as_stored(self, states: Tensor) -> Tensor:
+        """Returns the states as a contiguous `[B, heads, S, D]`, in one pass."""
+        if self.slots is None:
+            return mm.permute(states, [0, 1, 2, 3])
+        rows, heads = len(self.slots), states.shape[1]
+        index = self.slots[:, None].expand(-1, heads, -1)
+        return mm.gather_rows(states.expand(rows, -1, -1, -1), index, batch_dims=2)
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if args and (layer := _empty_layer(self.cache, args[0])) is not None:
+            vars(layer).update(_first_state(keys.dtype, values.dtype, keys.device))
+            layer.keys, layer.values = self._as_stored(keys), self._as_stored(values)
+        elif self.slots is None:  # the cache makes its own copy
+            self.cache.update(keys, values, *args, **kwargs)
+        else:
+            self.cache.update(self._as_stored(keys), self._as_stored(values), *args, **kwargs)
+        return keys, values

@@ -1,0 +1,115 @@
+"""Copying and pickling a patched module.
+
+Note [What a pickle holds]
+A pickle holds the module as stock made it, and the kinds and options that `patch` was asked for. Loading
+proves the patches again, for the code that is installed then. So a pickle names nothing of ours but `load`,
+whose name and arguments must stay as they are.
+
+Each patched module carries those arguments itself, because any part of a model can be pickled alone. Parts
+load before the module that holds them, whose recognisers may then add patches to them.
+"""
+
+import copy
+import copyreg
+import warnings
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from torch import nn
+from torch._dynamo.convert_frame import compile_lock
+
+from torch_mmops.transformers import matching, registry
+from torch_mmops.transformers.core.modules import own_class
+from torch_mmops.transformers.core.patch import OPTIONS, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.core.subclasses import patches_of, set_patches
+from torch_mmops.transformers.proof import runner
+
+Stored = tuple[Any, tuple[str, ...], dict[str, Method | None]]
+"""A module's state, what it was asked for, and any registered `forward`, or None if that needs a proof."""
+
+LOCK = compile_lock
+"""Held while patches change. It is torch.compile's own, so that no class changes while it is being traced."""
+
+
+def _state(module: nn.Module) -> Any:
+    return own_class(module).__getstate__(module)  # past `parametrize`, which refuses
+
+
+def _copy(module: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
+    """A copy has the same code as its original, so it keeps the class and needs no proof."""
+    clone = object.__new__(type(module))
+    if memo is not None:
+        memo[id(module)] = clone
+    clone.__setstate__(_state(module) if memo is None else copy.deepcopy(_state(module), memo))
+    return clone
+
+
+def _reduce(asked: frozenset[str], module: nn.Module, protocol: SupportsIndex) -> Any:
+    own = own_class(module)
+    if type(module) is not type(module)._mmops_subclass:  # type: ignore[attr-defined]
+        return own.__reduce_ex__(module, protocol)  # another tool's class is over ours, and decides
+    registered = [patch.arguments for patch in patches_of(module) if patch.recipe is registry.users_forward]
+    forwards = {kind: forward if is_trusted else None for kind, forward, is_trusted in registered}
+    _, _, state, items, pairs = (*own.__reduce_ex__(module, 2), None, None)[:5]
+    stored: Stored = state, tuple(sorted(asked)), forwards
+    empty = copyreg._reconstructor, (own, object, None)  # type: ignore[attr-defined]
+    return *empty, stored, items, pairs, load
+
+
+@recipe
+def asked_for(asked: frozenset[str]) -> Patch:
+    """Every patched module has this patch, which remembers the arguments of `patch`."""
+    methods: dict[str, Method] = {
+        "__reduce_ex__": lambda module, protocol: _reduce(asked, module, protocol),
+        "__copy__": _copy,
+        "__deepcopy__": _copy,
+    }
+    return Patch(None, special_methods=methods)
+
+
+def asked_of(module: nn.Module) -> frozenset[str]:
+    """Returns the kinds and options that `patch` was asked for when it last reached this module."""
+    return next((p.arguments[0] for p in patches_of(module) if p.recipe is asked_for), frozenset())
+
+
+def real_patches(module: nn.Module) -> tuple[Patch, ...]:
+    """Returns the module's patches, less the one that only remembers."""
+    return tuple(patch for patch in patches_of(module) if patch.recipe is not asked_for)
+
+
+def load(module: nn.Module, stored: Stored) -> None:
+    """Gives an empty module its pickled state, and patches it. See Note [What a pickle holds]."""
+    state, asked, forwards = stored
+    module.__setstate__(state)
+    patch_again(module, frozenset(asked), forwards)
+
+
+def patch_again(module: nn.Module, asked: frozenset[str], forwards: dict[str, Method | None]) -> None:
+    """Patches a module that has just been loaded, and whose parts have been."""
+    own = own_class(module)
+    if any(forward is None and (own, kind) not in registry.ENTRIES for kind, forward in forwards.items()):
+        warnings.warn(
+            f"torch_mmops loads {own.__name__} unpatched: `register` it before loading", stacklevel=1
+        )
+    with LOCK:
+        runner.forget_failures()
+        set_patches(module, (asked_for(asked),))
+        _add(matching.in_module(module, {kind: registry.Entry(f, None) for kind, f in forwards.items()}))
+        inside = [(part, patch) for part in module.modules() for patch in real_patches(part)]
+        _add(matching.helpers_of(module, inside))
+
+
+def _add(findings: Iterable[matching.Finding]) -> None:
+    for part, kind, outcome, found_in in findings:
+        asked = asked_of(part)
+        # A helper does nothing without the patches that it helps, so it needs no argument of its own.
+        is_wanted = isinstance(outcome, Patch) and (kind is None or outcome.is_asked_for(asked))
+        if isinstance(outcome, Patch) and is_wanted and outcome not in patches_of(part):
+            # The order is that of `patch`, which reaches a module before its parts.
+            own = real_patches(part)
+            set_patches(part, (*((*own, outcome) if part is found_in else (outcome, *own)), asked_for(asked)))
+        elif isinstance(outcome, Unfit) and kind in OPTIONS and kind in asked:
+            warnings.warn(f"torch_mmops loads {type(part).__name__} without {kind}: {outcome}", stacklevel=1)
+            for inner in filter(patches_of, found_in.modules()):
+                kept = [patch for patch in real_patches(inner) if patch.kind != kind]
+                set_patches(inner, (*kept, asked_for(asked_of(inner) - {kind})))
