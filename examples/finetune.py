@@ -12,6 +12,7 @@ import random
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,9 +59,11 @@ def chats_in(file: Path) -> Iterator[Chat]:
 
 
 class Collator:
-    """Makes a batch that is padded on the right, with labels on the answers."""
+    """Makes a padded batch, with labels on the answers, or with `labels_prompts` on all of the text."""
 
-    def __init__(self, checkpoint: str) -> None:
+    def __init__(self, checkpoint: str, side: str, labels_prompts: bool) -> None:
+        self.pad = partial(pad_sequence, batch_first=True, padding_side=side)
+        self.labels_prompts = labels_prompts
         self.tokenizer = AutoTokenizer.from_pretrained(checkpoint)
         self.images = Qwen2VLImageProcessorPil.from_pretrained(checkpoint)
 
@@ -69,18 +72,20 @@ class Collator:
         turns = [{"role": "user", "content": text}]
         prompt = self.tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
         answer = self.tokenizer.encode(chat.answer + self.tokenizer.eos_token, add_special_tokens=False)
-        return torch.tensor(prompt + answer), torch.tensor([IGNORED] * len(prompt) + answer)
+        image = self.tokenizer.convert_tokens_to_ids("<|image_pad|>")
+        labels = [token if self.labels_prompts and token != image else IGNORED for token in prompt]
+        return torch.tensor(prompt + answer), torch.tensor(labels + answer)
 
     def __call__(self, chats: list[Chat]) -> Any:
         batch = self.images([chat.image for chat in chats], return_tensors="pt")
         features = batch["image_grid_thw"].prod(1) // self.images.merge_size**2
         rows, labels = zip(*map(self.row, chats, features.tolist()), strict=True)
-        ids = pad_sequence(rows, True, self.tokenizer.pad_token_id)
+        ids = self.pad(rows, padding_value=self.tokenizer.pad_token_id)
         batch.update(
             input_ids=ids,
-            attention_mask=pad_sequence([torch.ones_like(row) for row in rows], True),
+            attention_mask=self.pad([torch.ones_like(row) for row in rows]),
             mm_token_type_ids=(ids == self.tokenizer.convert_tokens_to_ids("<|image_pad|>")).int(),
-            labels=pad_sequence(labels, True, IGNORED),
+            labels=self.pad(labels, padding_value=IGNORED),
         )
         return batch
 
@@ -92,7 +97,8 @@ def train(options: argparse.Namespace, is_patched: bool) -> Iterator[tuple[float
     if is_patched:
         patch(model, skip_padding=True, skip_logits=True)
     optimizer = torch.optim.AdamW(model.parameters(), options.learning_rate, fused=True)
-    collate, chats = Collator(options.checkpoint), chats_in(options.data) if options.data else drawings()
+    collate = Collator(options.checkpoint, options.padding_side, options.label_prompts)
+    chats = chats_in(options.data) if options.data else drawings()
     for _ in range(options.steps if is_patched else min(options.steps, options.stock_steps)):
         batch = collate(list(islice(chats, options.batch_size))).to(options.device)
         start = time.perf_counter()
@@ -115,6 +121,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--stock-steps", type=int, default=10, help="how many to compare with stock")
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--learning-rate", type=float, default=2e-5)
+    parser.add_argument("--padding-side", choices=["left", "right"], default="right")
+    parser.add_argument("--label-prompts", action="store_true", help="learn the questions too")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args(arguments)

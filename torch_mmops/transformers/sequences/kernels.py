@@ -85,15 +85,16 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float 
             q, k, v, offsets, offsets, longest, longest, 0.0, sequences.is_causal, False, scale=scale
         )[0]
 
-    if (groups := q.shape[1] // k.shape[1]) > 1:
+    if q.is_cuda and (groups := q.shape[1] // k.shape[1]) > 1:
         # Given grouped heads, torch would choose the kernel that holds every score.
         k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
+    options: dict[str, Any] = {"scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
     if modes.is_compiled():  # the offsets cannot be read, so they become a mask
         owners = torch.ops.mmops._segment_ids(offsets, q.shape[0])
         mask = owners[:, None] == owners
         q, k, v = (tensor.transpose(0, 1)[None] for tensor in (q, k, v))
         mask = mask.tril() if sequences.is_causal else mask
-        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)[0].transpose(0, 1)
+        return F.scaled_dot_product_attention(q, k, v, mask, **options)[0].transpose(0, 1)
 
     # Neighbours of one length make a batch.
     runs = [(len(list(run)), length) for length, run in groupby(filter(None, _lengths(sequences)))]
@@ -104,9 +105,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float 
     outs = []
     for shape, *tensors in parts:
         batch = (tensor.unflatten(0, shape).transpose(1, 2) for tensor in tensors)
-        outs.append(
-            attention(*batch, is_causal=sequences.is_causal, scale=scale).transpose(1, 2).flatten(0, 1)
-        )
+        outs.append(attention(*batch, is_causal=sequences.is_causal, **options).transpose(1, 2).flatten(0, 1))
     return outs[0] if len(outs) == 1 else torch.cat(outs) if outs else torch.zeros_like(v)
 
 
