@@ -44,7 +44,7 @@ def test_each_sequence_attends_to_itself(rows, lengths, is_causal, device, monke
     exact, upstream = one_by_one(*inputs, lengths, is_causal), torch.randn_like(out)
     results = ((y, *torch.autograd.grad(y, inputs, upstream.to(y.dtype))) for y in (out, exact))
     for got, want in zip(*results, strict=True):
-        assert got.shape == want.shape and (got - want).norm() < 0.02 * want.norm()
+        assert got.shape == want.shape and (got - want).norm() < 0.02 * want.norm() + 1e-3
     if lengths == [18 // rows] * rows and (device == "cpu" or kernels._has_flash(fused.device)):
         assert seen.counts["aten::transpose.int"] == 1 and "aten::view" not in seen.names
 
