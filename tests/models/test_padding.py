@@ -9,6 +9,7 @@ import torch
 import transformers
 from language_models import assert_same_step, reasons, with_patch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_mmops.transformers import patch, report, unpatch
 
@@ -47,14 +48,15 @@ def test_a_left_padded_batch_with_images(name, device):
 
 
 def test_a_left_padded_batch_in_bfloat16(cuda):
-    """Each of torch's kernels must give zeros to a pad that attends to nothing."""
+    """A pad that attends to nothing gets zeros. torch 2.11's cuDNN kernel lets it see its whole row instead."""
     stock, patched = with_patch(lm.model(device=cuda, head_dim=64).bfloat16())
     inputs = lm.batch([[1] * 200, [0] * 130 + [1] * 70], cuda, labels=None)
-    exact, theirs, ours = (
-        m(**inputs).logits[1, 129].float() for m in (copy.deepcopy(stock).float(), stock, patched)
-    )
-    assert (ours - exact).norm() < 0.03 * exact.norm()
-    assert (theirs - exact).norm() < 0.03 * exact.norm()
+    ours = patched(**inputs).logits[1, 129].float()
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        for dtype in torch.bfloat16, torch.float32:
+            theirs = stock.to(dtype)(**inputs).logits[1, 129].float()
+            assert (ours - theirs).norm() < 0.04 * theirs.norm()
+    assert report(patched).calls["skip_padding"] == 1
 
 
 def test_a_loss_that_the_user_computes_from_the_logits(device):

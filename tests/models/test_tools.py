@@ -49,9 +49,9 @@ def test_a_function_mode_sees_every_call(function, device):
 
 
 def test_a_default_device_keeps_our_kernels(device):
-    models = with_patch(lm.model(device=device), **BOTH)
+    models, inputs = with_patch(lm.model(device=device), **BOTH), lm.batch("left", device)
     with torch.device(device):
-        assert assert_same_step(*models, lm.batch(torch.tensor(lm.MASKS["left"]).tolist(), device))
+        assert assert_same_step(*models, inputs)
     assert not any(report(models[1]).fallbacks.values())
 
 

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch._dynamo.comptime import comptime
 
 from torch_mmops.transformers.core import hooks
 from torch_mmops.transformers.core.patch import Method
@@ -28,7 +29,6 @@ def forget(module: nn.Module) -> None:
     _COUNTS.pop(module, None)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def record(module: nn.Module, kind: str | None, reason: str | None = None, warns: bool = False) -> None:
     """Counts one call of `module`. A compiled call counts once, when it is traced.
 
@@ -38,12 +38,22 @@ def record(module: nn.Module, kind: str | None, reason: str | None = None, warns
         reason: why the call takes stock's path, or None if it takes ours.
         warns: the first time that the module has this reason, also warn of it.
     """
-    if kind is None or hooks.IS_TWIN in module.__dict__:
+    if kind is None:
+        return
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_record_while_tracing)  # it adds nothing to the graph, and no guard
+        return
+    if hooks.IS_TWIN in module.__dict__:
         return
     counts = _COUNTS.get(module) or _COUNTS.setdefault(module, Counter())
     counts[kind, reason] += 1
     if warns and counts[kind, reason] == 1:
         warnings.warn(f"torch_mmops runs this call without {kind}, because {reason}.", stacklevel=2)
+
+
+def _record_while_tracing(frame: Any) -> None:
+    module = frame.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
+    record(module, *(frame.get_local(name).as_python_constant() for name in ("kind", "reason", "warns")))
 
 
 def stock_path(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from torch_mmops.transformers.core import guards, hub
+from torch_mmops.transformers.core import guards, hub, modules
 
 IS_TWIN = "_mmops_twin"  # an attribute of the modules in a probe, for which no global hook runs
 
@@ -110,5 +110,5 @@ def is_plain_linear(module: Any) -> bool:
         type(module) is nn.Linear
         and not (has_any(module) or _has_global(module))
         and guards.all_hold(_STOCK_LINEAR)
-        and type(module.weight) in (nn.Parameter, Tensor)
+        and type(modules.tensor(module, "weight")) in (nn.Parameter, Tensor)
     )

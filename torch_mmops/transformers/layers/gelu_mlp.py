@@ -42,7 +42,7 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
     if kwargs or len(args) != 1 or not _has_epilogue(x := args[0]):
         return stock(mlp, *args, **kwargs)  # nothing is lost, so nothing is counted
     parts = mlp._modules
-    if not hooks.is_plain_linear(up := parts[form.up]) or up.bias is None:
+    if not hooks.is_plain_linear(up := parts[form.up]) or (bias := modules.tensor(up, "bias")) is None:
         return counts.stock_path(
             KIND, "its first projection is hooked, wrapped or unbiased", stock, mlp, args, {}
         )
@@ -50,7 +50,7 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
         return counts.stock_path(KIND, activations.CANNOT_BE_SKIPPED, stock, mlp, args, {})
     if not settings.are_unchanged(mlp, form.settings):
         return counts.stock_path(KIND, settings.CHANGED, stock, mlp, args, {})
-    hidden = torch._addmm_activation(up.bias, x.flatten(0, -2), up.weight.t(), use_gelu=True)
+    hidden = torch._addmm_activation(bias, x.flatten(0, -2), modules.tensor(up, "weight").t(), use_gelu=True)
     return parts[form.down](hidden.unflatten(0, x.shape[:-1]))
 
 

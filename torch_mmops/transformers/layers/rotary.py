@@ -95,17 +95,20 @@ def _stand_in(forms: Forms, stock: Method) -> Method:
     """Returns a function with the parameters of `stock`, which calls our op."""
     defaults, by_ranks = source.parameters(stock), dict(forms)
     names, (inputs, tables, others) = list(defaults), _Signature.of(stock)
-    is_complex = len(tables) == 1
+    is_complex, count = len(tables) == 1, len(inputs) + len(tables)
 
     def turn(*args: Any, **kwargs: Any) -> Any:
-        given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-        q, k, table = given[inputs[0]], given[inputs[-1]], given[tables[0]]
-        form = by_ranks.get((q.dim(), table.dim()))
-        is_usual = k is not None and not modules.is_distributed(q) and table.is_complex() == is_complex
-        if not (form and is_usual) or (others and any(given[name] is not defaults[name] for name in others)):
-            _count_stock_path(modules.DISTRIBUTED if modules.is_distributed(q) else counts.OTHER_ARGUMENTS)
+        given, tensors, has_others = defaults, args, False
+        if kwargs or len(args) != count:  # the usual call has only the tensors, and is worth a short way
+            given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
+            tensors = tuple(given[name] for name in (*inputs, *tables))
+            has_others = any(given[name] is not defaults[name] for name in others)
+        q, k, table = tensors[0], tensors[len(inputs) - 1], tensors[len(inputs)]
+        form, is_distributed = by_ranks.get((q.dim(), table.dim())), modules.is_distributed(q)
+        if not form or k is None or is_distributed or has_others or table.is_complex() != is_complex:
+            _count_stock_path(modules.DISTRIBUTED if is_distributed else counts.OTHER_ARGUMENTS)
             return stock(*args, **kwargs)
-        cos, sin = torch.view_as_real(table.to(q.device)).unbind(-1) if is_complex else (table, given["sin"])
+        cos, sin = torch.view_as_real(table.to(q.device)).unbind(-1) if is_complex else tensors[-2:]
         axis: Any = given[_AXIS] if form.axis == _AXIS else form.axis
         cos, sin = _table(form, cos, axis), _table(form, sin, axis)
         turned = _turn(form, q, cos, sin)

@@ -86,11 +86,12 @@ def _forward(stock: Method, attention: Any, /, *args: Any, **kwargs: Any) -> Any
     mask = by_name(attention, args, kwargs).get("attention_mask")
     if not isinstance(mask, Sequences):
         return stock(attention, *args, **kwargs)
-
-    def filled(value: Any) -> Any:
-        return caches.Prefill(value, mask.slots) if isinstance(value, Cache) else value
-
-    return stock(attention, *map(filled, args), **{name: filled(value) for name, value in kwargs.items()})
+    for name, value in kwargs.items():
+        if isinstance(value, Cache):
+            kwargs[name] = caches.Prefill(value, mask.slots)
+    if args:
+        args = tuple(caches.Prefill(arg, mask.slots) if isinstance(arg, Cache) else arg for arg in args)
+    return stock(attention, *args, **kwargs)
 
 
 @recipe

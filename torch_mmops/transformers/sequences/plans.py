@@ -3,9 +3,9 @@
 Note [Pads that are computed]
 No token attends to a pad, so a pad matters only if something reads its own hidden state. A pad before its
 row's first token attends to nothing, and stock's attention gives it zeros. It is therefore cheap to compute
-as a sequence of its own. The last such pad of each row always is, because it predicts the first token, and
-the usual collator labels that. A pad after a token attends to that token but not to itself, which our kernels
-cannot do. If such a pad is read, the call keeps its padding.
+as a sequence of its own. The last such pad of each row is computed unasked, because it predicts the first
+token, and the usual collator labels that. A pad after a token attends to that token but not to itself, which
+our kernels cannot do. If such a pad is read, the call keeps its padding.
 """
 
 from collections.abc import Iterable
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     flags: Tensor
     """bool, `[N, B, S]`: the mask, the features and the places that are read, as far as there are any."""
     has_features: bool
-    is_generating: bool
+    is_only_the_end: bool
     obstacle: str | None
     """A reason to keep the padding, if there should be any."""
 
@@ -49,7 +49,7 @@ class Request(NamedTuple):
         except Unfit as unfit:
             reads, obstacle = readers.Reads(None, False), str(unfit)
         flags = [flag for flag in (mask, is_feature, reads.places) if flag is not None]
-        return cls(torch.stack(flags), is_feature is not None, reads.is_generating, obstacle)
+        return cls(torch.stack(flags), is_feature is not None, reads.is_only_the_end, obstacle)
 
     def plan(self, flags: Tensor) -> Plan | str:
         """Given `self.flags` on the host, returns the plan, or the reason why the padding must be kept."""
@@ -64,13 +64,15 @@ class Request(NamedTuple):
 
         is_leading = mask.cumsum(1) == 0
         is_kept = (
-            torch.zeros_like(mask) if self.is_generating else is_leading > F.pad(is_leading[:, 1:], (0, 1))
+            torch.zeros_like(mask) if self.is_only_the_end else is_leading > F.pad(is_leading[:, 1:], (0, 1))
         )
         if others:
             is_kept |= others[0] > mask
             if (is_kept > is_leading).any():
                 advice = (
-                    "pad on the left" if self.is_generating else "label the padding -100, or pad on the left"
+                    "pad on the left"
+                    if self.is_only_the_end
+                    else "label the padding -100, or pad on the left"
                 )
                 return f"the model reads its result at a pad that follows a token: {advice}"
         pads = is_kept.sum(1).tolist()

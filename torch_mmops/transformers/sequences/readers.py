@@ -33,14 +33,15 @@ _TRAINERS = "liger_kernel", "trl"  # their own `forward` computes the usual loss
 class Reads(NamedTuple):
     places: Tensor | None
     """bool, `[B, S]`."""
-    is_generating: bool
+    is_only_the_end: bool
+    """Whether no result comes back for the earlier places, as in `generate`."""
 
 
 def of(callers: Iterable[Caller], mask: Tensor) -> Reads:
     """Returns what these callers of a language model read. It raises `Unfit` if that may be anything."""
     found: list[Tensor | None] = []
     rules: dict[nn.Module, Rule] = {}
-    is_generating, kept = False, 1
+    is_generating, kept = False, 0
     for model, method, arguments in callers:
         if hooks.has_users_on_output(model):
             raise Unfit(f"a hook on its {type(model).__name__} would see the padding: remove the hook")
@@ -51,9 +52,9 @@ def of(callers: Iterable[Caller], mask: Tensor) -> Reads:
             found.append(rule(model, arguments, mask))
             kept = max(kept, count) if type(count := arguments.get("logits_to_keep")) is int else kept
     if is_generating:
-        found.append(reading_rules.last_columns(kept, mask))
+        found.append(reading_rules.last_columns(max(kept, 1), mask))
     places = [read for read in found if read is not None]
-    return Reads(reduce(operator.or_, places) if places else None, is_generating)
+    return Reads(reduce(operator.or_, places) if places else None, is_generating or kept == 1)
 
 
 def _is_a_reader(model: nn.Module) -> bool:
