@@ -2,12 +2,15 @@
 
 import re
 import runpy
+import types
 from pathlib import Path
 
 import pytest
 import torch
 
 import torch_mmops
+
+from helpers import OpNames
 
 ROOT = Path(__file__).parents[2]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -25,6 +28,28 @@ def test_page(page, device, tmp_path):
         pytest.skip("this torch has no TorchScript")
     with torch.device(device):
         runpy.run_path(str(script))
+
+
+def test_the_example_of_adding_a_kind_of_module(tmp_path, monkeypatch):
+    from torch_mmops.transformers import matching, patch
+
+    class ScaledSilu(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(8))
+
+        def forward(self, x):
+            return x * torch.sigmoid(x) * self.weight
+
+    (code,) = BLOCK.findall(re.sub(r"(?m)^   ", "", (ROOT / "CONTRIBUTING.md").read_text()))
+    exec(code, vars(added := types.ModuleType("scaled_silu")))
+    monkeypatch.setattr(matching, "RECOGNISERS", [*matching.RECOGNISERS, added])
+    module, x = ScaledSilu(), torch.randn(3, 8)
+    expected = module(x)
+    assert patch(module) == [""]
+    with OpNames() as seen:
+        torch.testing.assert_close(module(x), expected)
+    assert "mmops::gated_activation" in seen.names
 
 
 def test_sparse_convolution_matches_conv3d(device, capsys):
