@@ -13,24 +13,18 @@ from .inputs import candidates
 TYPES = list(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES)
 CLASS_NAMES = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 MAX_PARAMETERS = 20_000_000
-
-
-class Unbuildable(Exception):
-    """The type cannot be built or run here."""
+CANNOT_GENERATE = {"pi0", "pi05"}  # they predict a robot's actions, and have no `generate`
 
 
 def build(model_type, device="cpu", dtype=torch.float32):
     """A model that has never run, and keyword arguments for it: two rows, the first padded on the left."""
     torch.manual_seed(0)
-    try:
-        check_size(model_type)
-        trial = tiny_model(model_type)
-        vary_constants(trial)
-        batch = working_batch(trial)
-        model = tiny_model(model_type, dtype)  # a forward pass leaves state, such as rope deltas
-        model.load_state_dict(trial.state_dict())
-    except Exception as error:
-        raise Unbuildable(f"{model_type}: {error!r}") from error
+    check_size(model_type)
+    trial = tiny_model(model_type)
+    vary_constants(trial)
+    batch = working_batch(trial)
+    model = tiny_model(model_type, dtype)  # a forward pass leaves state, such as rope deltas
+    model.load_state_dict(trial.state_dict())
     batch = {name: x.to(device, dtype if x.is_floating_point() else None) for name, x in batch.items()}
     return model.to(device), batch
 
@@ -40,15 +34,14 @@ def has_image(batch):
 
 
 def generate(model, batch):
-    """Three greedy new tokens for each row, or None if the model cannot generate."""
+    """Each row with three greedy new tokens."""
     prompt = {name: value for name, value in batch.items() if name != "labels"}
-    was_training = model.training
-    try:
-        return model.eval().generate(**prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)[:, -3:]
-    except Exception:
-        return None
-    finally:
-        model.train(was_training)
+    if hasattr(model.config, "canvas_length"):
+        # A diffusion model draws its tokens. Its usual 48 steps would make any rounding grow into other ones.
+        torch.manual_seed(0)
+        prompt["max_denoising_steps"] = 3
+    out = model.eval().generate(**prompt, min_new_tokens=3, max_new_tokens=3, do_sample=False)
+    return out if torch.is_tensor(out) else out.sequences
 
 
 def tiny_model(model_type, dtype=torch.float32):

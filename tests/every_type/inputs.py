@@ -3,7 +3,6 @@
 import inspect
 
 import torch
-from torch.nn.functional import pad
 
 from .configs import parts
 from .images import collate, layouts
@@ -88,13 +87,12 @@ def text(model, counts):
     short, long = words(2) + spans[0] + words(5), words(3) + spans[1] + words(7)
     input_ids = torch.tensor([[0] * (len(long) - len(short)) + short, long])
     real, is_image = input_ids != 0, input_ids == placeholder
-    follows_padding = pad(~real[:, :-1], (1, 0))
     names = accepted(model)
     prefix = "" if "input_ids" in names else "decoder_"
     batch = {
         f"{prefix}input_ids": input_ids,
         f"{prefix}attention_mask": real.long(),
-        "labels": input_ids.masked_fill(~real | is_image | follows_padding, -100),
+        "labels": input_ids.masked_fill(~real, -100),  # as the usual collator makes them
     }
     extras = token_marks(model.config, input_ids, is_image) | other_inputs(model.config, names)
     return batch | {name: value for name, value in extras.items() if name in names}

@@ -44,11 +44,6 @@ def assert_agree(ours, stock):
         assert (ours[name] - expected).norm() <= 5e-4 * expected.norm() + floor, name
 
 
-def assert_same_tokens(patched, batch, expected):
-    tokens = every_type.generate(patched, batch)
-    torch.testing.assert_close(tokens, expected)
-
-
 def cell(patched, left):
     return ("part" if left else "yes") if patched else ("no" if left else "")
 
@@ -56,18 +51,22 @@ def cell(patched, left):
 def compare(model_type, device="cpu"):
     """Raises if any patched version differs from stock. Returns None if there is nothing to patch."""
     stock, batch = every_type.build(model_type, device)
+    generates = model_type not in every_type.CANNOT_GENERATE
+    assert hasattr(stock, "generate") == generates, "CANNOT_GENERATE is out of date"
     model, fresh = copy.deepcopy(stock), copy.deepcopy(stock)
     left = report(model).left
     fits = {kind: [reason.startswith("it fits") for reason in left[kind].values()] for kind in left}
     options = {option: True for option in OPTIONS if fits[option] and all(fits[option])}
     if not (options or any(any(fits[kind]) for kind in KINDS)):
         return None
-    expected, tokens = step(stock, batch), every_type.generate(stock, batch)
+    expected = step(stock, batch)
+    tokens = every_type.generate(stock, batch) if generates else None
 
     patch(model)
     assert_agree(step(model, batch), expected)
-    assert_same_tokens(model, batch, tokens)
-    stock_layers, is_merged = census(model, batch)
+    if generates:
+        assert torch.equal(every_type.generate(model, batch), tokens)
+    stock_layers, is_merged = census(model.train(), batch)
 
     patch(model, **options)
     if "skip_logits" in options:
@@ -75,13 +74,16 @@ def compare(model_type, device="cpu"):
         assert ours["logits"] is None
         assert_agree(ours, {name: value for name, value in expected.items() if name != "logits"})
     found = report(model)
+    if "skip_logits" in options:
+        assert found.calls == {option: int(option in options) for option in OPTIONS}, found
     if "skip_padding" in options:
         patch(model := fresh, skip_padding=True)  # training has moved its batch norms
         assert_agree(
             step(model, batch, False),
             expected | {"logits": expected["logits"][batch["attention_mask"].bool()]},
         )
-        assert_same_tokens(model, batch, tokens)
+        assert torch.equal(every_type.generate(model, batch), tokens)
+        assert report(model).calls["skip_padding"] == 2, report(model)  # the step and the prefill
     cells = {kind: cell(found.patched[kind], found.left[kind]) for kind in KINDS}
     cells |= {option: "yes" if option in options else "no" for option in OPTIONS}
     return Row(cells, every_type.has_image(batch), not stock_layers, is_merged)

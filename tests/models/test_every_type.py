@@ -9,6 +9,16 @@ import every_type
 from every_type import survey
 from every_type.census import census
 
+OLDEST, NEWEST = "5.17.0", "5.27.1"  # as pyproject.toml and the Makefile pin them
+COUNTS = {
+    "types": {OLDEST: 85, NEWEST: 106},
+    "patched": {OLDEST: 84, NEWEST: 105},
+    "no stock layer": {OLDEST: 75, NEWEST: 92},
+    "merged": {OLDEST: 72, NEWEST: 88},
+    "skip_padding": {OLDEST: 45, NEWEST: 50},
+    "skip_logits": {OLDEST: 70, NEWEST: 85},
+}
+WITHOUT_IMAGES = {"evolla", "mistral4"}  # one reads proteins, and the other only text
 LAYERS = {"merge", "norm", "rotary", "mlp", "skip_logits"}
 GRIDS = LAYERS | {"vision", "positions"}
 FAMILIES = {
@@ -33,24 +43,28 @@ def test_every_type_agrees_with_stock(device):
     for model_type in every_type.TYPES:
         try:
             rows[model_type] = survey.compare(model_type, device)
-        except every_type.Unbuildable:  # the counts below allow for a few
-            continue
         except Exception:
             failures.append(f"{model_type}: {traceback.format_exc()}")
     assert not failures, "\n".join(failures)
 
     patched = [row for row in rows.values() if row]
-    assert sum(row.has_image for row in patched) >= 75
-    assert sum(row.has_no_stock_layer for row in patched) >= 60
-    assert sum(row.is_merged for row in patched) >= 60
+    assert {name for name, row in rows.items() if row and not row.has_image} == WITHOUT_IMAGES
+    counts = {
+        "types": len(rows),
+        "patched": len(patched),
+        "no stock layer": sum(row.has_no_stock_layer for row in patched),
+        "merged": sum(row.is_merged for row in patched),
+        "skip_padding": sum(row.cells["skip_padding"] == "yes" for row in patched),
+        "skip_logits": sum(row.cells["skip_logits"] == "yes" for row in patched),
+    }
+    assert counts == {name: by_release.get(transformers.__version__) for name, by_release in COUNTS.items()}
     for model_type, kinds in FAMILIES.items():
         cells = rows[model_type].cells
         assert {kind for kind in cells if cells[kind] in ("yes", "part")} >= kinds, model_type
         assert rows[model_type].has_image and rows[model_type].is_merged, model_type
 
-    written = survey.TABLE.search(survey.PAGE.read_text())[0]
-    if device == "cpu" and f"transformers {transformers.__version__}," in written:
-        assert written == survey.table(rows), "run `make docs`"
+    if device == "cpu" and transformers.__version__ == OLDEST:
+        assert survey.TABLE.search(survey.PAGE.read_text())[0] == survey.table(rows), "run `make docs`"
 
 
 @pytest.mark.parametrize("model_type", ["llava", "llama4", "gemma3"])
