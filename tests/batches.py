@@ -50,6 +50,7 @@ def build(name, rows, device, dtype=torch.float32):
             start, end = (IMAGE_START, IMAGE_END) if kind == IMAGE else (VIDEO_START, VIDEO_END)
             tokens[-1] += [token for span in spans for token in (start, *[kind] * span, end)]
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, tokens)), True, PAD)
+    # A label there is predicted from a pad, which after a hole would make a call keep its padding.
     follows_padding = F.pad(ids[:, :-1] == PAD, (1, 0))
     batch = {
         "input_ids": ids,

@@ -1,11 +1,14 @@
 """Small vision-language models with random weights, and batches for them. Nothing is downloaded."""
 
 import copy
+import functools
 
 import torch
 import transformers
 
 from torch_mmops.transformers import patch
+
+from helpers import runs_our_experts
 
 PAD, IMAGE, VIDEO, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END = 0, *range(89, 95)
 PATCH = 2
@@ -70,6 +73,10 @@ TILED = {
 NAMES = [*GRIDDED, *TILED]
 MOE = [ERNIE, "qwen3_vl_moe"]
 ORDERS = ["patch-first", "patch-last"]
+OPTIONS = [
+    {"skip_padding": padding, "skip_logits": logits} for padding in (False, True) for logits in (False, True)
+]
+BOTH = OPTIONS[-1]
 
 
 def model(name, device, dtype=torch.float32, text=None, **options):
@@ -91,6 +98,22 @@ def stock_and_patched(*args, skip_padding=False, skip_logits=False, **options):
     patched = copy.deepcopy(stock)
     patch(patched, skip_padding=skip_padding, skip_logits=skip_logits)
     return stock, patched
+
+
+@functools.cache
+def built_versions(name, device):
+    stock = model(name, device)
+    copies = [copy.deepcopy(stock) for _ in OPTIONS]
+    for patched, options in zip(copies, OPTIONS, strict=True):
+        patch(patched, **options)
+    return stock, *copies
+
+
+def versions(name, device):
+    """A stock model that takes grids, and then a copy for each of OPTIONS. Tests share them."""
+    for version in built_versions(name, device):
+        version.model.rope_deltas = None  # a forward pass leaves them
+    return built_versions(name, device)
 
 
 def batch(name, device, dtype=torch.float32, *, images=True, video=True):
@@ -142,6 +165,10 @@ def train_step(model, batch):
     return with_gradients(model, out.logits, out.loss)
 
 
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=3e-5)
+
+
 def assert_same_step(stock, patched, batch):
     torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=2e-5)
 
@@ -161,13 +188,22 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(**config | options))
 
 
-def wrapped(model, wrap, order):
+def banks_of(model):
+    return [module for name, module in model.named_modules() if name.endswith(".experts")]
+
+
+def is_ours(model, name, device="cpu"):
+    """Whether our experts run."""
+    return runs_our_experts(lambda: model(**batch(name, device)))
+
+
+def wrapped(model, wrap, order, **options):
     """`wrap(model)`: stock, or with the patch applied before or after."""
     if order == "patch-first":
-        patch(model)
+        patch(model, **options)
     model = wrap(model) or model
     if order == "patch-last":
-        patch(model)
+        patch(model, **options)
     return model
 
 

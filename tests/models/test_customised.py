@@ -1,27 +1,31 @@
-"""Models whose code a user or another tool has changed. The patch must keep each change, or say that it cannot."""
+"""Models that a user or another tool has hooked, or whose code it has replaced. Each change acts as on stock."""
 
 import copy
 import functools
 import sys
+import types
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from transformers import DynamicCache, DynamicLayer, Qwen3Config, Qwen3ForCausalLM, masking_utils
 from transformers import modeling_flash_attention_utils as flash
+from transformers.activations import SiLUActivation
 from transformers.integrations import flash_attention
 from transformers.integrations.neftune import activate_neftune
 from transformers.loss import loss_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from torch_mmops.transformers import patch, report
+from torch_mmops.transformers.sequences import kernels
 
 import batches
+import every_type
 import tiny_models
 from batches import ROWS, prompt
-from helpers import OpNames
-from tiny_models import ERNIE, stock_and_patched
+from tiny_models import assert_close, assert_same_step, stock_and_patched
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 NAME = "qwen3_vl"
@@ -30,7 +34,7 @@ NAME = "qwen3_vl"
 def assert_same(stock, patched, batch):
     is_real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     ours, theirs = (model(**batch, use_cache=False).logits[is_real] for model in (patched, stock))
-    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=3e-5)
+    assert_close(ours, theirs)
     return theirs
 
 
@@ -41,6 +45,15 @@ def doubled(function):
         return (2 * out[0], *out[1:]) if isinstance(out, tuple) else 2 * out
 
     return wrapper
+
+
+def assert_same_after(change, models, batch):
+    """The change must matter, too."""
+    before = tiny_models.train_step(models[0], batch)[0]
+    for model in models:
+        change(model)
+    assert not torch.allclose(tiny_models.train_step(models[0], batch)[0], before, atol=1e-4)
+    assert_same_step(*models, batch)
 
 
 def sees_everything(_):
@@ -160,7 +173,7 @@ def test_attention_gets_what_a_changed_cache_returns(rows, place, monkeypatch):
         monkeypatch.setattr(DynamicLayer, "update", doubled(DynamicLayer.update))
     expected = logits(stock)
     assert not torch.allclose(expected, before, atol=1e-3)
-    torch.testing.assert_close(logits(patched), expected, rtol=1e-3, atol=3e-5)
+    assert_close(logits(patched), expected)
 
 
 def test_flash_attention_keeps_packed_samples_apart_under_a_mask_of_ones(monkeypatch):
@@ -234,38 +247,136 @@ def test_subclasses():
     assert_same(stock.eval(), patched.eval(), batch)
 
 
-def test_frequencies_that_follow_the_length_refuse_skip_padding():
-    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4, "mrope_section": [3, 3, 2]}
-    with pytest.raises(ValueError, match="depend on the padded length"):
-        patch(tiny_models.model(NAME, "cpu", text={"rope_parameters": rope}), skip_padding=True)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl_moe"])
+@pytest.mark.parametrize(
+    ("holder", "method"),
+    [
+        (nn.Linear, "forward"),
+        (F, "linear"),
+        (SiLUActivation, "forward"),
+        (F, "silu"),
+        (nn.Conv3d, "_conv_forward"),
+    ],
+)
+def test_replaced_code_of_a_part(name, holder, method, monkeypatch):
+    changed = doubled(getattr(holder, method))
+    models, batch = stock_and_patched(name, "cpu"), tiny_models.batch(name, "cpu")
+    assert_same_after(lambda _: monkeypatch.setattr(holder, method, changed), models, batch)
 
 
-def test_eager_attention_keeps_its_double_backward(device):
-    batch, results = batches.build("qwen2_vl", ROWS["no-padding"], device), []
-    for model in stock_and_patched("qwen2_vl", device, attn_implementation="eager"):
-        weight = model.model.visual.blocks[0].attn.qkv.weight
-        (grad,) = torch.autograd.grad(model(**batch, use_cache=False).loss, weight, create_graph=True)
-        results.append(torch.autograd.grad(grad.square().sum(), weight))
-    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6)
+def doubled_positions(model, *args, **kwargs):
+    return 2 * transformers.Qwen3VLModel.get_vision_position_ids(model, *args, **kwargs)
 
 
-def test_a_skipped_kind_does_not_run_in_the_tower():
-    stock, batch = tiny_models.model(NAME, "cpu"), batches.build(NAME, ROWS["no-padding"], "cpu")
-    patch(patched := copy.deepcopy(stock), skip=["rotary"])
-    with OpNames() as seen:
-        assert_same(stock, patched, batch)
-    assert "mmops::rotary" not in seen.names
+def on_the_instance(model):
+    model.model.get_vision_position_ids = types.MethodType(doubled_positions, model.model)
 
 
-def test_ernie_generates_text_without_a_cache(device):
-    batch = prompt(batches.build(ERNIE, [[-2, 7], [9]], device)) | {"max_new_tokens": 3, "use_cache": False}
-    assert torch.equal(
-        *(model.generate(**batch) for model in stock_and_patched(ERNIE, device, skip_padding=True))
+def in_a_subclass(model):
+    model.model.__class__ = type("Mine", (type(model.model),), {"get_vision_position_ids": doubled_positions})
+
+
+@pytest.mark.parametrize("override", [on_the_instance, in_a_subclass])
+def test_a_helper_method_that_is_overridden_after_the_patch(override):
+    (stock, patched), batch = stock_and_patched("qwen3_vl", "cpu"), tiny_models.batch("qwen3_vl", "cpu")
+    assert_same_after(override, (stock, patched), batch)
+    assert_same_step(stock, copy.deepcopy(patched), batch)
+
+
+def average_a_projection(model):
+    up = model.get_decoder().layers[0].mlp.up_proj
+    up.register_forward_hook(lambda _, args, out: out.mean(0, keepdim=True))
+
+
+def average_the_deepstack(model):
+    def hook(decoder, args, kwargs):
+        kwargs["deepstack_visual_embeds"] = [
+            x.mean(0, keepdim=True) for x in kwargs["deepstack_visual_embeds"]
+        ]
+
+    model.get_decoder().register_forward_pre_hook(hook, with_kwargs=True)
+
+
+@pytest.mark.parametrize("ablate", [average_a_projection, average_the_deepstack])
+def test_a_mean_that_stock_broadcasts(ablate):
+    assert_same_after(ablate, stock_and_patched("qwen3_vl", "cpu"), tiny_models.batch("qwen3_vl", "cpu"))
+
+
+def test_a_hook_gets_stocks_mask_for_packed_rows():
+    def hide_a_token(layer, args, kwargs):
+        kwargs["attention_mask"] = kwargs["attention_mask"].clone()
+        kwargs["attention_mask"][..., 4:, 3] = False
+
+    def hook(model):
+        model.get_decoder().layers[1].register_forward_pre_hook(hide_a_token, with_kwargs=True)
+
+    models = stock_and_patched("qwen3_vl", "cpu")
+    assert_same_after(hook, models, batches.packed(models[0], "qwen3_vl", "cpu")[0])
+
+
+def test_a_hook_that_widens_a_window(monkeypatch):
+    """FlashAttention would leave out the rows past the longest length that it is told."""
+
+    def attend(q, k, v, sequences, options, real=kernels.attend):
+        assert sequences.longest >= sequences.offsets.diff().max()
+        return real(q, k, v, sequences, options)
+
+    def widen(block, args, kwargs):
+        kwargs["cu_seqlens"] = kwargs["cu_seqlens"][[0, -1]]
+
+    def hook(model):
+        model.model.visual.blocks[0].register_forward_pre_hook(widen, with_kwargs=True)
+
+    models = stock_and_patched("qwen2_5_vl", "cpu")
+    monkeypatch.setattr(kernels, "attend", attend)
+    assert_same_after(hook, models, tiny_models.batch("qwen2_5_vl", "cpu"))
+
+
+def silence_an_expert(bank, args, out):
+    return out.view(bank.num_experts, -1, out.shape[-1]).index_fill(0, torch.tensor(1), 0).flatten(0, 1)
+
+
+def every_expert(router, x):
+    return (logits := F.linear(x, router.weight)).sigmoid(), logits
+
+
+LLAMA4_CHANGES = {
+    "router-hook": lambda block, _: block.router.register_forward_hook(
+        lambda _, args, out: (out[1].sigmoid(), out[1])
+    ),
+    "router-class": lambda block, monkeypatch: monkeypatch.setattr(
+        type(block.router), "forward", every_expert
+    ),
+    "experts-hook": lambda block, _: block.experts.register_forward_hook(silence_an_expert),
+}
+
+
+@pytest.mark.parametrize("change", LLAMA4_CHANGES)
+def test_llama4s_router_and_experts(change, monkeypatch):
+    sizes = {"intermediate_size_mlp": 32, "num_local_experts": 4, "num_experts_per_tok": 1}
+    stock = transformers.Llama4ForCausalLM(transformers.Llama4TextConfig(**tiny_models.TEXT | sizes))
+    patch(patched := copy.deepcopy(stock))
+    ids = torch.arange(3, 19).view(2, 8)
+
+    def apply(model):
+        LLAMA4_CHANGES[change](model.model.layers[0].feed_forward, monkeypatch)
+
+    assert_same_after(apply, (stock, patched), {"input_ids": ids, "labels": ids})
+
+
+def test_rows_that_are_not_packed_keep_stocks_mask():
+    model, batch = every_type.build("llama")
+    patch(model)
+    masks, attention = [], model.model.layers[0].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
     )
+    model(batch["input_ids"], use_cache=False)
+    assert masks == [None]
 
 
-@pytest.mark.parametrize("seconds", [[1.9999999999], torch.tensor([[2.0]])], ids=["list", "column"])
-def test_loosely_typed_inputs(seconds):
-    batch = batches.build("qwen2_5_vl", ROWS["only-video"], "cpu")
-    batch |= {"second_per_grid_ts": seconds, "mm_token_type_ids": batch["mm_token_type_ids"].float()}
-    assert_same(*stock_and_patched("qwen2_5_vl", "cpu"), batch)
+def test_global_backward_hooks_see_the_projection():
+    mlp, seen = stock_and_patched("qwen3_vl", "cpu")[1].get_decoder().layers[0].mlp, []
+    with nn.modules.module.register_module_full_backward_hook(lambda module, *_: seen.append(module)):
+        mlp(torch.randn(2, mlp.up_proj.in_features, requires_grad=True)).sum().backward()
+    assert mlp.down_proj in seen and mlp.act_fn in seen

@@ -1,4 +1,7 @@
+"""ERNIE 4.5 VL's mixture of experts, which has a bank for each modality."""
+
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -31,11 +34,11 @@ def train_step(model, batch):
     return *with_gradients(model, out.logits, out.loss), *out.router_logits
 
 
-def assert_close_in_norm(actual, expected, tolerance=0.05):
-    """For bfloat16, where we round less often than stock does."""
-    for got, want in zip(actual, expected, strict=True):
-        assert got.dtype == want.dtype
-        assert (got.float() - want.float()).norm() <= tolerance * want.float().norm()
+def assert_as_near_as_stock(ours, stock, exact):
+    """For bfloat16: each result is at most twice as far from that of float32 as stock's is."""
+    for got, theirs, want in zip(ours, stock, exact, strict=True):
+        assert got.dtype == theirs.dtype
+        assert (got - want).norm() <= 2 * (theirs - want).norm() + 1e-5 * want.norm()
 
 
 def block_of(model):
@@ -69,14 +72,14 @@ def test_what_grouped_mm_refuses(device, dtype, widths):
 
 @pytest.mark.parametrize("mix", ["mixed", "text"])
 def test_autocast(device, mix):
-    blocks = map(block_of, stock_and_patched(ERNIE, device))
+    stock, patched = map(block_of, stock_and_patched(ERNIE, device))
     x, types = (
         torch.randn(2, 22, 64, device=device),
         with_mix(tiny_models.batch(ERNIE, device), mix)["moe_mm_token_type_ids"],
     )
     with torch.autocast(device, torch.bfloat16):
-        stock, patched = (block(x, types) for block in blocks)
-    assert_close_in_norm(patched, stock, 0.01)
+        results = patched(x, types), stock(x, types)
+    assert_as_near_as_stock(*results, stock(x, types))
 
 
 def test_gradient_checkpointing(device):
@@ -86,23 +89,32 @@ def test_gradient_checkpointing(device):
     torch.testing.assert_close(train_step(patched, batch), train_step(stock, batch), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_text_model_compiles_into_one_graph_for_every_mix(device, backend):
-    # Every expert is chosen, so that bfloat16 rounding cannot tip a router's choice.
-    stock, patched = (m.model.language_model for m in stock_and_patched(ERNIE, device, torch.bfloat16))
-    for module in *stock.modules(), *patched.modules():
-        if hasattr(module, "top_k"):
-            module.top_k = module.num_experts
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        ("aot_eager", torch.float32),
+        pytest.param("inductor", torch.bfloat16, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_text_model_compiles_into_one_graph_for_every_mix(backend, dtype, device):
+    every_expert = {} if dtype == torch.float32 else {"moe_k": 8}  # so that rounding cannot tip a router
+    stock, patched = (m.model.language_model for m in stock_and_patched(ERNIE, device, dtype, every_expert))
     counter = CompileCounterWithBackend(backend)
-    compiled = torch.compile(patched, fullgraph=True, backend=counter)
+    compiled, exact = torch.compile(patched, fullgraph=True, backend=counter), copy.deepcopy(stock).float()
     batch, upstream = tiny_models.batch(ERNIE, device), torch.randn(2, 22, 64, device=device)
+
+    def step(model, types):
+        out = model(batch["input_ids"], moe_mm_token_type_ids=types, use_cache=False).last_hidden_state
+        return with_gradients(model, out, (out * upstream).mean())
+
     for mix in MIXES[:-1]:
         types = with_mix(batch, mix)["moe_mm_token_type_ids"]
-        results = []
-        for model in compiled, stock:
-            out = model(batch["input_ids"], moe_mm_token_type_ids=types, use_cache=False).last_hidden_state
-            results.append(with_gradients(model, out, (out * upstream).sum()))
-        assert_close_in_norm(*results, tolerance=0.1)
+        results = step(compiled, types), step(stock, types)
+        if dtype == torch.float32:
+            torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+        else:
+            assert_as_near_as_stock(*results, step(exact, types))
     assert counter.frame_count == 1
 
 
@@ -114,7 +126,9 @@ def test_block_replays_with_a_new_mix(cuda):
         torch.zeros(2, 50, device=cuda, dtype=torch.int32),
     )
 
-    def step(block):
+    exact = copy.deepcopy(stock).float()
+
+    def step(block, x=x):
         out, logits = block(x, types)
         return *with_gradients(block, out.detach(), out.square().sum()), logits.detach()
 
@@ -123,7 +137,7 @@ def test_block_replays_with_a_new_mix(cuda):
         x.normal_()
         types.random_(low, high)
         graph.replay()
-        assert_close_in_norm(results, step(stock))
+        assert_as_near_as_stock(results, step(stock), step(exact, x.float()))
 
 
 def test_one_sync_for_all_layers(cuda):

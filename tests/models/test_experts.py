@@ -1,4 +1,4 @@
-"""`experts_implementation="mmops"`, against transformers' own."""
+"""`experts_implementation="mmops"`, against transformers' own, and how a model comes to use it."""
 
 import inspect
 
@@ -9,10 +9,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.integrations.moe import use_experts_implementation
 
-import torch_mmops.transformers  # noqa: F401  (registers it)
+from torch_mmops.transformers import patch, unpatch
 
+import tiny_models
 from helpers import no_sync
-from tiny_models import TEXT, with_gradients
+from tiny_models import MOE, TEXT, banks_of, generate, is_ours, stock_and_patched, with_gradients
 
 EXPERTS, HIDDEN, WIDTH = 5, 16, 24
 KINDS = {
@@ -117,3 +118,41 @@ def test_any_model_can_ask_for_it(name, device):
         out = model.to(device)(ids, labels=ids)
         results.append(with_gradients(model, out.logits, out.loss))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("choice", ["eager", "grouped_mm", {"text_config": "batched_mm"}], ids=str)
+@pytest.mark.parametrize("part", ["", "model.language_model.layers.1"])
+@pytest.mark.parametrize("name", MOE)
+def test_a_later_choice_of_experts_wins(name, part, choice):
+    model = tiny_models.model(
+        name, "cpu", experts_implementation="batched_mm" if part and choice == "grouped_mm" else "grouped_mm"
+    )
+    patch(model.get_submodule(part))
+    assert is_ours(model, name)
+    model.set_experts_implementation(choice)
+    assert not is_ours(model, name)
+    model.set_experts_implementation("mmops")
+    assert is_ours(model, name)
+
+
+@pytest.mark.parametrize("name", MOE)
+def test_generating_makes_no_choice_of_experts(name, device):
+    """On a GPU, `generate` switches "grouped_mm" to "batched_mm" and back."""
+    stock, patched = stock_and_patched(name, device)
+    patched.set_experts_implementation(patched.get_experts_implementation())
+    steps = []
+    banks_of(patched)[0].register_forward_pre_hook(
+        lambda *_: steps.append(patched.get_experts_implementation()["text_config"])
+    )
+    generate(patched, tiny_models.batch(name, device))
+    assert steps == ["mmops"] * 4 and is_ours(patched, name, device)
+    unpatch(patched)
+    assert patched.get_experts_implementation() == stock.get_experts_implementation()
+
+
+@pytest.mark.parametrize("name", MOE)
+def test_a_model_that_shares_the_config_stays_stock(name):
+    model = tiny_models.model(name, "cpu")
+    other = type(model)(model.config)
+    patch(model)
+    assert is_ours(model, name) and not is_ours(other, name)

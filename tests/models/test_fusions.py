@@ -9,13 +9,17 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
-from transformers import DynamicCache
 
 from torch_mmops.transformers import patch
 
 import tiny_models
 from helpers import OpNames
-from tiny_models import stock_and_patched
+from tiny_models import (
+    GRIDDED,
+    assert_close,
+    stock_and_patched,
+    with_gradients,
+)
 
 
 class GeluMlp(nn.Module):
@@ -62,13 +66,6 @@ def test_the_gates_result_is_kept_only_for_a_projection_that_is_not_plain(device
         layer.mlp.down_proj.register_forward_pre_hook(lambda _, args: inputs.append(args[0].nbytes))
     full, same_loss = kept_bytes(model, batch)
     assert full - lean == sum(inputs) > 0 and loss == same_loss
-
-
-def test_global_backward_hooks_see_the_projection():
-    mlp, seen = stock_and_patched("qwen3_vl", "cpu")[1].get_decoder().layers[0].mlp, []
-    with nn.modules.module.register_module_full_backward_hook(lambda module, *_: seen.append(module)):
-        mlp(torch.randn(2, mlp.up_proj.in_features, requires_grad=True)).sum().backward()
-    assert mlp.down_proj in seen and mlp.act_fn in seen
 
 
 @pytest.mark.parametrize("saves_products", [False, True])
@@ -122,44 +119,19 @@ def test_siglips_tokens_become_rows(device):
     assert all(states.is_contiguous() for states in got) and not want[0].is_contiguous()
 
 
-class CountingCache(DynamicCache):
-    def update(self, keys, *args, **kwargs):
-        self.seen = keys.shape[2]
-        return super().update(keys, *args, **kwargs)
-
-
-@pytest.mark.parametrize("is_padded", [False, True])
-@pytest.mark.parametrize("kind", [DynamicCache, CountingCache])
-@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
-def test_a_prefill_fills_a_cache_as_stock_does(kind, is_padded, device):
-    stock, patched = stock_and_patched("qwen3_vl", device, skip_padding=True)
-    ids = torch.randint(8, (2, 6), device=device)
-    mask = F.pad(torch.ones_like(ids[:, :4]), (2, 0), value=0 if is_padded else 1)
-    got, want = (
-        model(input_ids=ids, attention_mask=mask, past_key_values=kind(config=model.config)).past_key_values
-        for model in (patched, stock)
-    )
-    assert kind is DynamicCache or got.seen == 6
-    for ours, theirs in zip(got.layers, want.layers, strict=True):
-        for a, b in (ours.keys, theirs.keys), (ours.values, theirs.values):
-            assert a.stride() == b.stride()
-            torch.testing.assert_close(
-                *(t.transpose(1, 2)[mask.bool()] for t in (a, b)), atol=1e-4, rtol=1e-4
-            )
-
-
-@pytest.mark.parametrize(
-    ("tokens", "has_grad", "has_our_ops"), [(1, False, False), (1, True, True), (2**14, False, True)]
-)
-def test_a_small_compiled_step_is_left_to_the_compiler(tokens, has_grad, has_our_ops):
-    stock, patched = (model.get_decoder() for model in stock_and_patched("qwen3_vl", "cpu"))
-    x, graphs = torch.randn(tokens, 1, stock.config.hidden_size), []
-    tables = stock.rotary_emb(x, torch.ones(3, tokens, 1, dtype=torch.long))
-    layer = torch.compile(
-        patched.layers[0], fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph
-    )
-    with torch.set_grad_enabled(has_grad):
-        torch.testing.assert_close(layer(x, tables), stock.layers[0](x, tables), atol=1e-4, rtol=1e-4)
-    assert [f"mmops.{op}" in graphs[0] for op in ("rms_norm", "rotary", "gated_activation")] == [
-        has_our_ops
-    ] * 3
+@pytest.mark.parametrize("rows", [4, 600])
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_an_mlp_whose_width_is_no_multiple_of_8(rows, is_hooked, cuda, monkeypatch):
+    monkeypatch.setitem(GRIDDED["qwen2_5_vl"]["vision_config"], "intermediate_size", 20)
+    mlps = [model.model.visual.blocks[0].mlp for model in stock_and_patched("qwen2_5_vl", cuda)]
+    x, results = torch.randn(rows, 16, device=cuda), []
+    for mlp in mlps:
+        for linear in mlp.gate_proj, mlp.up_proj, mlp.down_proj:
+            linear.bias.data.fill_(0.5)
+        if is_hooked:
+            mlp.up_proj.register_forward_hook(lambda _, args, out: 2 * out)
+        with OpNames() as seen:
+            out = mlp(x)
+        results.append(with_gradients(mlp, out, out.square().mean()))
+    assert_close(*results)
+    assert ("aten::constant_pad_nd" in seen.names) == (rows == 600 and not is_hooked)

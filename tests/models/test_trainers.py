@@ -1,4 +1,4 @@
-"""Training as people do it, with both options on. The oracle is the same run of the stock model."""
+"""Training as people do it: checkpointing, autocast, LoRA and trainers. The oracle is stock's run."""
 
 import json
 import runpy
@@ -18,6 +18,7 @@ import tiny_models
 from batches import ROWS
 from helpers import OpNames
 from tiny_models import (
+    BOTH,
     GRIDDED,
     IMAGE,
     IMAGE_END,
@@ -26,9 +27,8 @@ from tiny_models import (
     PATCH,
     stock_and_patched,
     with_gradients,
+    wrapped,
 )
-
-BOTH = {"skip_padding": True, "skip_logits": True}
 
 
 def step(model, batch):
@@ -69,24 +69,26 @@ def test_autocast(name, dtype, device):
     assert error_of(gradients(patched, True), exact) < 2 * error_of(gradients(stock, True), exact)
 
 
-def with_lora(model):
-    import peft  # slow to import
-
-    torch.manual_seed(1)
-    return peft.get_peft_model(
-        model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "internvl", "idefics3"])
+def test_autocast_and_checkpointing(name, device):
+    models = stock_and_patched(name, device, text={"num_experts_per_tok": 8})  # rounding cannot tip a router
+    models[1].gradient_checkpointing_enable()
+    with torch.autocast(device, torch.bfloat16):
+        outs = [model(**tiny_models.batch(name, device), use_cache=False) for model in models]
+    stock, patched = (
+        torch.cat([t.flatten() for t in with_gradients(model, out.logits, out.loss)[1:]])
+        for model, out in zip(models, outs, strict=True)
     )
+    assert outs[0].logits.dtype == outs[1].logits.dtype
+    assert (patched - stock).norm() < 0.03 * stock.norm()
+
+
+def with_lora(model):
+    return tiny_models.with_lora(model, target_modules="all-linear", target_parameters=None)
 
 
 def stock_and_both_orders(build, wrap):
-    for order in "stock", *ORDERS:
-        model = build()
-        if order == "patch-first":
-            patch(model, **BOTH)
-        model = wrap(model)
-        if order == "patch-last":
-            patch(model, **BOTH)
-        yield model
+    return (wrapped(build(), wrap, order, **BOTH) for order in ("stock", *ORDERS))
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])

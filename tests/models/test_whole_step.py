@@ -1,40 +1,33 @@
-"""The five models that take grids, patched with each combination of the options, against stock."""
+"""A forward and a backward of each model, against stock. Those that take grids run with each choice of options."""
 
 import copy
-import functools
 
 import pytest
 import torch
-from transformers import DynamicCache
 
 from torch_mmops.transformers import patch
+from torch_mmops.transformers.sequences import kernels
 
 import batches
 import tiny_models
 from batches import ROWS, image, prompt
 from helpers import OpNames, count_syncs
-from tiny_models import ERNIE, GRIDDED, MOE, PAD, state_of, stock_and_patched, with_gradients
+from tiny_models import (
+    BOTH,
+    ERNIE,
+    GRIDDED,
+    MOE,
+    OPTIONS,
+    TILED,
+    assert_close,
+    assert_same_step,
+    stock_and_patched,
+    versions,
+    with_gradients,
+)
 
-OPTIONS = [
-    {"skip_padding": padding, "skip_logits": logits} for padding in (False, True) for logits in (False, True)
-]
-BOTH = OPTIONS[-1]
 QWEN = [name for name in GRIDDED if name != ERNIE]
 each_model = pytest.mark.parametrize("name", GRIDDED)
-
-
-@functools.cache
-def versions(name, device):
-    """Stock, and then a copy for each of OPTIONS."""
-    stock = tiny_models.model(name, device)
-    copies = [copy.deepcopy(stock) for _ in OPTIONS]
-    for model, options in zip(copies, OPTIONS, strict=True):
-        patch(model, **options)
-    return stock, *copies
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=3e-5, equal_nan=True)
 
 
 def assert_same_training(name, device, batch, by_token=("logits",), **arguments):
@@ -63,6 +56,12 @@ def assert_same_training(name, device, batch, by_token=("logits",), **arguments)
 @pytest.mark.parametrize("rows", ROWS)
 def test_training(name, rows, device):
     assert_same_training(name, device, batches.build(name, ROWS[rows], device))
+
+
+@pytest.mark.parametrize("name", TILED)
+@pytest.mark.parametrize("images", [True, False], ids=["images", "only-text"])
+def test_training_on_tiles(name, images, device):
+    assert_same_step(*stock_and_patched(name, device), tiny_models.batch(name, device, images=images))
 
 
 @each_model
@@ -102,7 +101,6 @@ CHANGES = {
     "a-row-without-labels": lambda batch, _: (
         batch | {"labels": batch["labels"].index_fill(0, batch["labels"].new_zeros(1), -100)}
     ),
-    "no-labels-at-all": lambda batch, _: batch | {"labels": torch.full_like(batch["labels"], -100)},
     "shift-labels": lambda batch, _: (
         batch | {"shift_labels": batch["labels"].contiguous(), "num_items_in_batch": 50}
     ),
@@ -117,10 +115,42 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 def test_other_arguments(name, change, device):
-    for model in versions(name, device):
-        model.model.rope_deltas = None
     batch = batches.build(name, ROWS["right-padding"], device)
     assert_same_training(name, device, CHANGES[change](batch, versions(name, device)[0]))
+
+
+@each_model
+def test_no_labels_at_all(name, device):
+    """The loss is the mean of nothing, and no gradient may take up its NaN."""
+    batch = batches.build(name, ROWS["right-padding"], device) | {"use_cache": False}
+    batch["labels"].fill_(-100)
+    for model in versions(name, device):
+        loss = model.train()(**batch).loss
+        assert loss.isnan() and not any(grad.any() for grad in with_gradients(model, None, loss)[1:])
+
+
+@pytest.mark.parametrize("name", ["llava", "idefics3"])
+def test_embeddings_in_place_of_ids(name, device):
+    stock, patched = stock_and_patched(name, device)
+    batch = tiny_models.batch(name, device)
+    batch["inputs_embeds"] = stock.get_input_embeddings()(batch.pop("input_ids")).detach()
+    assert_same_step(stock, patched, batch)
+
+
+@pytest.mark.parametrize("seconds", [[1.9999999999], torch.tensor([[2.0]])], ids=["list", "column"])
+def test_loosely_typed_inputs(seconds):
+    batch = batches.build("qwen2_5_vl", ROWS["only-video"], "cpu")
+    batch |= {"second_per_grid_ts": seconds, "mm_token_type_ids": batch["mm_token_type_ids"].float()}
+    assert_same_step(*stock_and_patched("qwen2_5_vl", "cpu"), batch)
+
+
+def test_eager_attention_keeps_its_double_backward(device):
+    batch, results = batches.build("qwen2_vl", ROWS["no-padding"], device), []
+    for model in stock_and_patched("qwen2_vl", device, attn_implementation="eager"):
+        weight = model.model.visual.blocks[0].attn.qkv.weight
+        (grad,) = torch.autograd.grad(model(**batch, use_cache=False).loss, weight, create_graph=True)
+        results.append(torch.autograd.grad(grad.square().sum(), weight))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-6)
 
 
 @each_model
@@ -175,59 +205,6 @@ def test_micro_batches_add_up_to_their_batch(name, device):
 
 
 @each_model
-@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
-def test_generating_again_and_again(name, device):
-    """Each call has another batch size or other kinds of input than the one before."""
-    stock, plain, _, unpadded, _ = (model.eval() for model in versions(name, device))
-    for rows, arguments in (
-        (ROWS["left-padding"], {}),
-        ([[-3, 6], [9], [-1, 8]], {}),
-        (ROWS["only-video"], {}),
-        (ROWS["left-padding"], {"num_beams": 2}),
-        (ROWS["left-padding"], {"cache_implementation": "static", "disable_compile": True}),
-    ):
-        batch = prompt(batches.build(name, rows, device))
-        expected, *results = (
-            model.generate(**batch, max_new_tokens=3, do_sample=False, **arguments)
-            for model in (stock, plain, unpadded)
-        )
-        assert all(torch.equal(tokens, expected) for tokens in results)
-
-
-@torch.no_grad()
-def test_a_filled_cache_is_in_stocks_state(device):
-    stock, *_, patched = (model.eval() for model in versions("qwen3_vl", device))
-    batch = prompt(batches.build("qwen3_vl", ROWS["no-padding"], device))
-    for layers in zip(*(model(**batch).past_key_values.layers for model in (patched, stock)), strict=True):
-        ours, theirs = (dict(vars(layer)) for layer in layers)
-        for name in "keys", "values":
-            assert ours[name].stride() == theirs[name].stride()
-            assert_close(ours.pop(name), theirs.pop(name))
-        assert ours == theirs
-
-
-@each_model
-@torch.no_grad()
-def test_a_cache_has_stocks_layout_and_takes_several_more_tokens(name, device):
-    stock, *_, patched = (model.eval() for model in versions(name, device))
-    batch = prompt(batches.build(name, ROWS["left-padding"], device))
-    is_real, more = batch["attention_mask"].bool(), batch["input_ids"][:, -3:]
-    results = []
-    for model in patched, stock:
-        cache = DynamicCache(config=model.config)
-        model(**batch, past_key_values=cache)
-        held = [
-            tensor.transpose(1, 2)[is_real] for layer in cache.layers for tensor in (layer.keys, layer.values)
-        ]
-        mask = torch.cat([is_real, more != PAD], 1)
-        positions = (mask.cumsum(1) - 1 + model.model.rope_deltas)[:, -3:].expand(3, -1, -1)
-        results.append(
-            [*held, model(more, attention_mask=mask, position_ids=positions, past_key_values=cache).logits]
-        )
-    assert_close(*results)
-
-
-@each_model
 def test_what_runs(name, device):
     with OpNames() as seen:
         versions(name, device)[-1].train()(**batches.build(name, ROWS["right-padding"], device))
@@ -264,49 +241,6 @@ def test_logits_come_back_outside_training(device):
     assert_close(patched(**batch).logits, stock(**batch).logits)
 
 
-def test_an_option_that_cannot_be_honoured_changes_nothing():
-    sliding = tiny_models.model(
-        "qwen2_vl", "cpu", text={"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
-    )
-    custom = tiny_models.model("qwen3_vl", "cpu")
-    custom.loss_function = lambda **_: 0
-    for model, option, reason in (
-        (sliding, "skip_padding", "sliding-window attention"),
-        (custom, "skip_logits", "a loss function of its own"),
-        (tiny_models.model("gemma3", "cpu"), "skip_padding", "bidirectional spans of images"),
-        (custom.model.visual, "skip_logits", "no module for which that is known to be right"),
-    ):
-        before = state_of(model)
-        with pytest.raises(ValueError, match=f"cannot take {option}: .*{reason}"):
-            patch(model, **{option: True})
-        assert state_of(model) == before
-    stock = copy.deepcopy(sliding)
-    patch(sliding)
-    tiny_models.assert_same_step(stock, sliding, batches.packed(stock, "qwen2_vl", "cpu")[0])
-
-
-def test_a_second_call_applies_its_own_arguments():
-    model, batch = (
-        tiny_models.model("qwen3_vl", "cpu").train(),
-        batches.build("qwen3_vl", ROWS["right-padding"], "cpu"),
-    )
-
-    def ops():
-        with OpNames() as seen:
-            model(**batch)
-        return {name.removeprefix("mmops::") for name in seen.names if name.startswith("mmops::")}
-
-    patch(model, only=["norm"])
-    assert ops() == {"rms_norm"}
-    patch(model, skip=["norm", "positions"], **BOTH)
-    assert {"unpad", "rotary"} <= ops() and not {"rms_norm", "mrope_positions"} & ops()
-    patch(model)
-    assert patch(model, skip_logits=True) == [""]
-    assert "unpad" not in ops()
-    with pytest.raises(ValueError, match="unknown kind 'norms'; the kinds are merge, experts, norm, "):
-        patch(model, skip=["norms"])
-
-
 @each_model
 def test_a_hundred_steps_follow_stocks_loss_curve(name, device):
     data, curves = (
@@ -326,56 +260,15 @@ def test_a_hundred_steps_follow_stocks_loss_curve(name, device):
     assert curves[0][-1] < curves[0][1] / 3
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"])
-def test_layers_compile_with_no_graph_break(name, device):
-    dtype = torch.bfloat16 if device == "cuda" else torch.float32
-    patched = stock_and_patched(name, device, dtype, **BOTH)[1].train()
-    compiled = copy.deepcopy(patched)
-    for layer in *compiled.get_decoder().layers, *compiled.model.visual.blocks:
-        layer.compile(fullgraph=True, backend="aot_eager")
-    batch = batches.build(name, ROWS["right-padding"], device, dtype)
-    ours, eager = (
-        with_gradients(model, loss := model(**batch, use_cache=False).loss, loss)
-        for model in (compiled, patched)
-    )
-    torch.testing.assert_close(
-        ours, eager, rtol=1e-3 if device == "cpu" else 0.02, atol=3e-5 if device == "cpu" else 0.01
-    )
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
-def test_a_model_that_is_compiled_as_a_whole_trains_without_logits(device):
-    """As under `Trainer`'s `torch_compile`."""
-    stock, patched = (model.train() for model in stock_and_patched("qwen3_vl", device, **BOTH))
-    compiled = torch.compile(patched, backend="eager")
-    for rows in "only-text", "right-padding":
-        batch = batches.build("qwen3_vl", ROWS[rows], device) | {"use_cache": False}
-        out, loss = compiled(**batch), stock(**batch).loss
-        assert out.logits is None
-        assert_close(with_gradients(patched, out.loss, out.loss), with_gradients(stock, loss, loss))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
-@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
-def test_a_static_cache_under_transformers_own_compile(name, device):
-    from transformers import CompileConfig
-
-    stock, patched = (model.eval() for model in stock_and_patched(name, device, **BOTH))
-    config = CompileConfig(
-        fullgraph=True, **({"backend": "aot_eager", "mode": None} if device == "cpu" else {})
-    )
-    config._compile_all_devices = True
-    batch = prompt(batches.build(name, ROWS["left-padding"], device)) | {
-        "max_new_tokens": 5,
-        "do_sample": False,
-    }
-    assert torch.equal(
-        patched.generate(**batch, cache_implementation="static", compile_config=config),
-        stock.generate(**batch),
-    )
-    assert patched._compiled_call is not None
+@pytest.mark.parametrize("name", tiny_models.GRIDDED)
+def test_no_block_reads_the_offsets_that_its_tower_made(name, monkeypatch):
+    tower, batch = stock_and_patched(name, "cpu")[1].model, tiny_models.batch(name, "cpu")
+    tower = tower.vision_tower if name == ERNIE else tower.visual
+    # The CPU's attention reads them. It is replaced after the patch, whose proofs need the real one.
+    monkeypatch.setattr(kernels, "attend", lambda q, *_: q.transpose(1, 2))
+    with OpNames() as seen:
+        tower(batch["pixel_values"], batch["image_grid_thw"])
+    assert "aten::_local_scalar_dense" not in seen.names
 
 
 @pytest.mark.parametrize("name", QWEN)
@@ -435,21 +328,3 @@ def test_bfloat16_at_real_widths_is_as_near_float32_as_stock(name, cuda, monkeyp
     assert all(
         error <= 1.1 * allowed for errors in ours for error, allowed in zip(errors, stocks, strict=True)
     )
-
-
-@pytest.mark.parametrize("rows", [4, 600])
-@pytest.mark.parametrize("is_hooked", [False, True])
-def test_an_mlp_whose_width_is_no_multiple_of_8(rows, is_hooked, cuda, monkeypatch):
-    monkeypatch.setitem(GRIDDED["qwen2_5_vl"]["vision_config"], "intermediate_size", 20)
-    mlps = [model.model.visual.blocks[0].mlp for model in stock_and_patched("qwen2_5_vl", cuda)]
-    x, results = torch.randn(rows, 16, device=cuda), []
-    for mlp in mlps:
-        for linear in mlp.gate_proj, mlp.up_proj, mlp.down_proj:
-            linear.bias.data.fill_(0.5)
-        if is_hooked:
-            mlp.up_proj.register_forward_hook(lambda _, args, out: 2 * out)
-        with OpNames() as seen:
-            out = mlp(x)
-        results.append(with_gradients(mlp, out, out.square().mean()))
-    assert_close(*results)
-    assert ("aten::constant_pad_nd" in seen.names) == (rows == 600 and not is_hooked)

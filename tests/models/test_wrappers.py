@@ -1,4 +1,4 @@
-"""The patch beside the tools that people train and serve with, applied before them and after."""
+"""The patch beside tools that offload, adapt, replicate or quantize a model, applied before them and after."""
 
 import copy
 import warnings
@@ -12,22 +12,25 @@ from torch import nn
 from torch.nn.utils import parametrize
 from transformers.integrations import finegrained_fp8
 
-from torch_mmops.transformers import patch, report, unpatch
+from torch_mmops.transformers import patch, unpatch
 
 import tiny_models
-from helpers import OpNames, runs_our_experts
-from tiny_models import ERNIE, MOE, ORDERS, assert_same_step, generate, stock_and_patched, with_lora, wrapped
+from helpers import OpNames
+from tiny_models import (
+    ERNIE,
+    MOE,
+    ORDERS,
+    assert_same_step,
+    banks_of,
+    generate,
+    is_ours,
+    stock_and_patched,
+    with_lora,
+    wrapped,
+)
 
 each_moe = pytest.mark.parametrize("name", MOE)
 each_order = pytest.mark.parametrize("order", ORDERS)
-
-
-def banks_of(model):
-    return [module for name, module in model.named_modules() if name.endswith(".experts")]
-
-
-def is_ours(model, name, device="cpu"):
-    return runs_our_experts(lambda: model(**tiny_models.batch(name, device)))
 
 
 def offload_layer(model, where, folder, device):
@@ -92,15 +95,6 @@ def test_lora_on_the_experts(name, order, device):
     assert is_ours(patched, name, device)
     assert torch.equal(generate(patched, batch), generate(stock, batch))
     assert is_ours(patched.merge_and_unload(), name, device)
-
-
-@pytest.mark.filterwarnings("error:torch_mmops leaves")
-@pytest.mark.parametrize("targets", [{}, {"target_modules": "all-linear", "target_parameters": None}])
-def test_an_adapter_is_not_taken_for_an_mlp(targets):
-    """At these widths its two projections could be a gate's."""
-    model = with_lora(tiny_models.model(ERNIE, "cpu"), **targets)
-    patch(model)
-    assert not report(model).left["mlp"]
 
 
 @each_order
@@ -244,41 +238,3 @@ def test_quantized_experts_that_ask_for_ours(fp8_kernel):
     )
     with pytest.warns(UserWarning, match="does not run quantized experts"):
         assert_same_step(stock, ours, tiny_models.batch(name, "cpu"))
-
-
-@pytest.mark.parametrize("choice", ["eager", "grouped_mm", {"text_config": "batched_mm"}], ids=str)
-@pytest.mark.parametrize("part", ["", "model.language_model.layers.1"])
-@each_moe
-def test_a_later_choice_of_experts_wins(name, part, choice):
-    model = tiny_models.model(
-        name, "cpu", experts_implementation="batched_mm" if part and choice == "grouped_mm" else "grouped_mm"
-    )
-    patch(model.get_submodule(part))
-    assert is_ours(model, name)
-    model.set_experts_implementation(choice)
-    assert not is_ours(model, name)
-    model.set_experts_implementation("mmops")
-    assert is_ours(model, name)
-
-
-@each_moe
-def test_generating_makes_no_choice_of_experts(name, device):
-    """On a GPU, `generate` switches "grouped_mm" to "batched_mm" and back."""
-    stock, patched = stock_and_patched(name, device)
-    patched.set_experts_implementation(patched.get_experts_implementation())
-    steps = []
-    banks_of(patched)[0].register_forward_pre_hook(
-        lambda *_: steps.append(patched.get_experts_implementation()["text_config"])
-    )
-    generate(patched, tiny_models.batch(name, device))
-    assert steps == ["mmops"] * 4 and is_ours(patched, name, device)
-    unpatch(patched)
-    assert patched.get_experts_implementation() == stock.get_experts_implementation()
-
-
-@each_moe
-def test_a_model_that_shares_the_config_stays_stock(name):
-    model = tiny_models.model(name, "cpu")
-    other = type(model)(model.config)
-    patch(model)
-    assert is_ours(model, name) and not is_ours(other, name)
