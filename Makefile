@@ -6,11 +6,14 @@ WORKERS := --numprocesses auto --maxprocesses 8 --dist worksteal
 CSRC = $(shell find csrc -type f)
 # The torch to install if the environment has none.
 TORCH ?= torch>=2.11
+# The test extra pins the oldest release of transformers that we support. This is the newest.
+NEWEST := 5.27.1
+NEWEST_DIR := $(PREFIX)/transformers-$(NEWEST)
 # Asked only when a recipe uses it, by which time torch is installed.
 HAS_GPU = $(shell $(PYTHON) -c 'import torch; print(int(torch.cuda.is_available()))')
 export PATH := $(PREFIX)/bin:$(PATH)
 
-.PHONY: demo test sanitize-cpu sanitize-cuda check-kernels check-packaging bench docs lint format test-build toolchain
+.PHONY: demo test test-newest sanitize-cpu sanitize-cuda check-kernels check-packaging bench docs lint format test-build toolchain
 
 # With no GPU to run them on, the demo compiles the CUDA kernels only if MMOPS_CUDA=1 asks for them.
 demo: toolchain
@@ -19,6 +22,11 @@ demo: toolchain
 
 test: test-build
 	$(PYTHON) -m pytest $(WORKERS) $(ARGS)
+
+# The model tests again. Inductor and the downloaded weights are slow, and test nothing that differs by release.
+test-newest: test-build $(NEWEST_DIR)
+	PYTHONPATH=$(NEWEST_DIR) $(PYTHON) -m pytest $(WORKERS) tests/models \
+		-k 'not inductor and not real_weights' $(ARGS)
 
 sanitize-cpu: test-build
 	tools/sanitize_cpu.sh $(WORKERS) $(ARGS)
@@ -56,6 +64,10 @@ format:
 
 test-build: toolchain
 	$(INSTALL) --no-build-isolation --editable '.[test]'
+
+# It and its dependencies go in a folder of their own, so the environment keeps the oldest release.
+$(NEWEST_DIR): | $(PYTHON)
+	$(INSTALL) --quiet --no-warn-conflicts --target $@ transformers==$(NEWEST)
 
 toolchain: $(PYTHON)
 	$(INSTALL) --quiet '$(TORCH)' numpy ninja 'setuptools>=77'
