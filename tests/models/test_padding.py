@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+import weakref
 
 import language_models as lm
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from language_models import assert_same_step, reasons, with_patch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from torch_mmops.transformers import patch, report, unpatch
 
@@ -317,6 +319,85 @@ def test_a_model_of_the_users_round_the_language_model(pool, calls):
     inputs = lm.batch("right", labels=None)
     torch.testing.assert_close(patched(**inputs), stock(**inputs), rtol=1e-3, atol=3e-5)
     assert report(patched).calls["skip_padding"] == calls
+
+
+def with_z_loss(outputs):
+    outputs.loss = outputs.loss + outputs.logits.logsumexp(-1).square().mean()
+    return outputs
+
+
+def loss_with_z(logits, labels, **kwargs):
+    return ForCausalLMLoss(logits, labels, **kwargs) + logits.logsumexp(-1).square().mean()
+
+
+class WithZLoss(transformers.LlamaForCausalLM):
+    def forward(this, input_ids, attention_mask, labels=None):
+        outputs = super().forward(input_ids, attention_mask, labels=labels)
+        return with_z_loss(outputs) if this.training and labels is not None else outputs
+
+
+class WithTargets(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, targets=None):
+        outputs = super().forward(input_ids, attention_mask)
+        if targets is not None:
+            outputs.loss = nn.functional.cross_entropy(outputs.logits.mT, targets)
+        return outputs
+
+
+class WithOtherKeywords(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, attention_mask, labels=None, **others):
+        logits = self.lm_head(self.model(input_ids, attention_mask)[0])
+        loss = None if labels is None else self.loss_function(logits, labels, 96, **others)
+        return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+
+LOSSES = {
+    "loss-function": lambda m: setattr(m, "loss_function", loss_with_z),
+    "round-forward": lambda m: setattr(m, "forward", lambda f=m.forward, **kwargs: with_z_loss(f(**kwargs))),
+    "in-training": lambda m: setattr(m, "__class__", WithZLoss),
+    "targets": lambda m: setattr(m, "__class__", WithTargets),
+    "shift_labels": lambda m: setattr(m, "__class__", WithOtherKeywords),
+}
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_a_loss_of_the_users_that_reads_the_padding(loss):
+    models, inputs = with_patch(lm.model()), lm.batch("right")
+    assert assert_same_step(*models, inputs)  # so that stock's loss has been proved
+    for model in models:
+        LOSSES[loss](model)
+    if loss in ("targets", "shift_labels"):
+        inputs[loss] = inputs["input_ids"]
+    if loss == "targets":
+        del inputs["labels"]
+    assert not assert_same_step(*models, inputs)
+
+
+class Trained(nn.Module):
+    """As a LightningModule is."""
+
+    def __init__(self, head):
+        super().__init__()
+        self.model = lm.model(head=head)
+
+    def forward(self, batch):
+        return self.model(**batch)[0].mean()
+
+    def training_step(self, batch):
+        large = torch.ones(1)
+        loss, reference = self.model(**batch)[0].mean(), weakref.ref(large)
+        del large
+        assert reference() is None
+        return loss
+
+
+@pytest.mark.parametrize("method", ["forward", "training_step"])
+@pytest.mark.parametrize("head", ["CausalLM", None])
+def test_code_that_cannot_be_probed_is_a_loop_only_round_a_head(head, method):
+    stock, patched = with_patch(Trained(head))
+    inputs = lm.batch("right", labels="usual" if head else None)
+    torch.testing.assert_close(getattr(patched, method)(inputs), getattr(stock, method)(inputs))
+    assert report(patched).calls["skip_padding"] == bool(head)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

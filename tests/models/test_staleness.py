@@ -38,6 +38,11 @@ class MixingMLP(Switch):
     """Its name does not make it an MLP."""
 
 
+class InTraining(Switch):
+    def forward(self, x):
+        return super().forward(x) if self.training else self.inner(x)
+
+
 class MixingLinear(nn.Linear):
     def forward(self, x):
         return super().forward(x + x.roll(1, 1))
@@ -70,6 +75,7 @@ CHANGES = {
     "named-like-an-mlp": lambda model: put_in_mlp(model, True, MixingMLP),
     "mixing-projection": lambda model: setattr(model.model.layers[0].mlp.up_proj, "__class__", MixingLinear),
     "mixing-adapter": put_in_an_adapter_that_mixes,
+    "mixes-in-training": lambda model: put_in_mlp(model, True, InTraining),
     "dynamic-rope": put_in_dynamic_rope,
 }
 
@@ -197,6 +203,23 @@ def test_a_pickle_holds_only_the_arguments_of_patch(name, options):
     named = {str(argument) for _, argument, _ in pickletools.genops(stored) if "torch_mmops" in str(argument)}
     assert named <= {"torch_mmops.transformers.storage load"}
     assert tiny_models.state_of(pickle.loads(stored)) == tiny_models.state_of(model)
+
+
+class Logger:
+    def __init__(self, model):
+        self.model = model
+
+    def hook(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("part", ["model.layers.0", "model.layers.0.self_attn"])
+def test_a_pickled_part_that_refers_to_its_model(part):
+    """The model then loads before the part does."""
+    model = with_patch(lm.model())[1]
+    model.get_submodule(part).register_forward_hook(Logger(model).hook)
+    (hook,) = pickle.loads(pickle.dumps(model.get_submodule(part)))._forward_hooks.values()
+    assert report(hook.__self__.model).patched == report(model).patched
 
 
 def doubled(norm, x):

@@ -231,6 +231,7 @@ ZERO3 = """
     from torch_mmops.transformers import patch, report
 
     warnings.filterwarnings("error", "torch_mmops")
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # which would compile for a minute
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     config = {{"train_batch_size": 2, "zero_optimization": {{"stage": 3, "stage3_param_persistence_threshold": 0}}}}
     curves = []
@@ -265,6 +266,34 @@ def test_deepspeeds_zero3():
     assert run_python(code, DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK="0", WORLD_SIZE="1").endswith(
         "the same\n"
     )
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_accelerates_mixed_precision(order, device):
+    """It wraps the class's `forward` as a function, which the model's copies share."""
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    model, inputs = lm.model(device=device), lm.batch("left", device)
+    if order == "patch-first":
+        patch(model, **BOTH)
+    try:
+        model = Accelerator(mixed_precision="bf16", cpu=device == "cpu").prepare_model(model)
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    patch(model, **BOTH)
+    unpatch(stock := copy.deepcopy(model))
+    ours, theirs = model(**inputs), stock(**inputs)
+    assert ours.logits is None and theirs.logits is not None
+    torch.testing.assert_close(ours.loss, theirs.loss, rtol=0.01, atol=0)
+    assert report(model).calls == {"skip_padding": 1, "skip_logits": 1}
+
+
+def test_a_replicas_calls_count_for_its_model():
+    model = with_patch(lm.model(head=None))[1]
+    replica = model._replicate_for_data_parallel()
+    replica(**lm.batch("left", labels=None))
+    assert report(model).calls["skip_padding"] == 1
 
 
 def test_the_report_counts_calls_and_gives_their_reasons():

@@ -164,4 +164,4 @@ def register(
     registry.ENTRIES[cls, kind] = registry.Entry(forward, example)
 
 
-migration.install()
+migration.install(patch)

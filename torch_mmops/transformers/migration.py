@@ -11,6 +11,7 @@ would.
 """
 
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -18,7 +19,6 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from torch_mmops.transformers import registry, storage
-from torch_mmops.transformers.core.patch import KINDS
 
 # The old Python modules, with the kind that asked for their recipes.
 _KINDS_BY_FILE = {
@@ -51,44 +51,34 @@ def _old_recipe(file: str, name: str, *arguments: Any) -> _OldPatch:
     return _OldPatch(arguments[0] if file == "attention" else _KINDS_BY_FILE[file])
 
 
-def _when_loaded(module: nn.Module, finish: Any) -> None:
-    """Has `finish(module, state)` take the state of a module that is still empty."""
-
-    def set_state(state: dict[str, Any]) -> None:
-        del vars(module)["__setstate__"]
-        finish(module, state)
-
-    vars(module)["__setstate__"] = set_state
-
-
 def _new(own: type[nn.Module], patches: tuple[_OldPatch, ...], release: str) -> nn.Module:
-    def finish(module: nn.Module, state: dict[str, Any]) -> None:
+    def finish(state: dict[str, Any]) -> None:
         state.pop("_mmops_router", None)
-        module.__setstate__(state)
         forwards = {kind: forward for kind, forward in patches if kind and forward}
-        storage.patch_again(module, frozenset(kind for kind, _ in patches if kind), forwards)
+        storage.load(module, (state, tuple(kind for kind, _ in patches if kind), forwards))
 
     module = object.__new__(own)
-    _when_loaded(module, finish)
+    storage.when_loaded(module, finish)
     return module
 
 
 class _Edits:
-    def __setstate__(self, edits: dict[str, Any]) -> None:
-        # The module is still empty: its own state, of which this is a part, comes next.
-        _when_loaded(edits["module"], partial(self._finish, edits))
+    patch: Callable[[nn.Module], Any]
 
-    @staticmethod
-    def _finish(edits: dict[str, Any], module: nn.Module, state: dict[str, Any]) -> None:
-        del state["_mmops_edits"]
-        for method, earlier in edits["_replaced"].items():
-            del state[method]
-            if earlier is not None:
-                state[method] = earlier
-        module.__setstate__(state)
-        for hook in edits["_hooks"]:
-            hook.remove()
-        sys.modules[__package__].patch(module, KINDS)
+    def __setstate__(self, edits: dict[str, Any]) -> None:
+        def finish(state: dict[str, Any]) -> None:
+            del state["_mmops_edits"]
+            for method, earlier in edits["_replaced"].items():
+                del state[method]
+                if earlier is not None:
+                    state[method] = earlier
+            edits["module"].__setstate__(state)
+            for hook in edits["_hooks"]:
+                hook.remove()
+            _Edits.patch(edits["module"])
+
+        # The module is still empty: its own state, of which this is a part, comes next.
+        storage.when_loaded(edits["module"], finish)
 
 
 def _placeholder(file: str, name: str) -> Any:
@@ -97,9 +87,10 @@ def _placeholder(file: str, name: str) -> Any:
     return {"_new": _new, "Edits": _Edits, "Form": _Form}.get(name) or partial(_old_recipe, file, name)
 
 
-def install() -> None:
+def install(patch: Callable[[nn.Module], Any]) -> None:
     """Gives the old Python modules' names to placeholders, where `pickle` will find them."""
+    _Edits.patch = patch
     for file in _KINDS_BY_FILE:
         placeholder = sys.modules[f"{__package__}.{file}"] = ModuleType(f"{__package__}.{file}")
         vars(placeholder)["__getattr__"] = partial(_placeholder, file)
-    vars(registry)["registered"] = _OldPatch
+    vars(registry)["registered"] = _OldPatch  # the one old name in a Python module that still exists

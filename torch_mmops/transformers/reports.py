@@ -10,6 +10,7 @@ from torch_mmops.transformers.core import counts
 from torch_mmops.transformers.core.patch import KINDS, OPTIONS, Unfit
 from torch_mmops.transformers.core.subclasses import is_current, patches_of
 from torch_mmops.transformers.matching import match
+from torch_mmops.transformers.registry import users_forward
 
 
 def grouped(reasons: dict[str, str]) -> Iterator[tuple[str, str]]:
@@ -56,6 +57,11 @@ class Report:
                 report.left[kind][names[module]] = "it fits, but was not asked for"
             elif names[module] not in report.patched[kind]:
                 report.patched[kind].append(names[module])
+        for module, name in names.items():  # a user's `forward` that came in a pickle has no recogniser here
+            for patch in patches_of(module) if is_current(module) else ():
+                if patch.recipe is users_forward and patch.kind and name not in report.patched[patch.kind]:
+                    report.patched[patch.kind].append(name)
+                    report.left[patch.kind].pop(name, None)
         return report
 
     def __repr__(self) -> str:

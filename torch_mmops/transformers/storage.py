@@ -12,7 +12,7 @@ load before the module that holds them, whose recognisers may then add patches t
 import copy
 import copyreg
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, SupportsIndex
 
 from torch import nn
@@ -80,12 +80,40 @@ def real_patches(module: nn.Module) -> tuple[Patch, ...]:
 def load(module: nn.Module, stored: Stored) -> None:
     """Gives an empty module its pickled state, and patches it. See Note [What a pickle holds]."""
     state, asked, forwards = stored
+    set_patches(module, (asked_for(frozenset(asked)),))
     module.__setstate__(state)
-    patch_again(module, frozenset(asked), forwards)
+    _patch_again(module, forwards)
 
 
-def patch_again(module: nn.Module, asked: frozenset[str], forwards: dict[str, Method | None]) -> None:
-    """Patches a module that has just been loaded, and whose parts have been."""
+def when_loaded(module: nn.Module, finish: Callable[[Any], None]) -> None:
+    """Has `finish(state)` run in place of the `__setstate__` of a module that is still empty."""
+    earlier = vars(module).get("__setstate__")
+
+    def set_state(state: Any) -> None:
+        del vars(module)["__setstate__"]
+        vars(module).update({"__setstate__": earlier} if earlier else {})
+        finish(state)
+
+    vars(module)["__setstate__"] = set_state
+
+
+def _first_empty(module: nn.Module) -> nn.Module | None:
+    """Returns a part that has not loaded yet. One that was pickled alone may refer to its model."""
+    if "_modules" not in vars(module):
+        return module
+    parts = (part for part in module._modules.values() if part is not None)
+    return next((empty for empty in map(_first_empty, parts) if empty is not None), None)
+
+
+def _patch_again(module: nn.Module, forwards: dict[str, Method | None]) -> None:
+    if (empty := _first_empty(module)) is not None:
+
+        def finish(state: Any) -> None:
+            empty.__setstate__(state)
+            _patch_again(module, forwards)
+
+        when_loaded(empty, finish)
+        return
     own = own_class(module)
     if any(forward is None and (own, kind) not in registry.ENTRIES for kind, forward in forwards.items()):
         warnings.warn(
@@ -93,7 +121,6 @@ def patch_again(module: nn.Module, asked: frozenset[str], forwards: dict[str, Me
         )
     with LOCK:
         runner.forget_failures()
-        set_patches(module, (asked_for(asked),))
         _add(matching.in_module(module, {kind: registry.Entry(f, None) for kind, f in forwards.items()}))
         inside = [(part, patch) for part in module.modules() for patch in real_patches(part)]
         _add(matching.helpers_of(module, inside))
@@ -106,8 +133,9 @@ def _add(findings: Iterable[matching.Finding]) -> None:
         is_wanted = isinstance(outcome, Patch) and (kind is None or outcome.is_asked_for(asked))
         if isinstance(outcome, Patch) and is_wanted and outcome not in patches_of(part):
             # The order is that of `patch`, which reaches a module before its parts.
-            own = real_patches(part)
-            set_patches(part, (*((*own, outcome) if part is found_in else (outcome, *own)), asked_for(asked)))
+            patches = [*real_patches(part)]
+            patches.insert(len(patches) if part is found_in else 0, outcome)
+            set_patches(part, (*patches, asked_for(asked)))
         elif isinstance(outcome, Unfit) and kind in OPTIONS and kind in asked:
             warnings.warn(f"torch_mmops loads {type(part).__name__} without {kind}: {outcome}", stacklevel=1)
             for inner in filter(patches_of, found_in.modules()):

@@ -3,30 +3,32 @@
 import warnings
 from collections import Counter
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 from torch._dynamo.comptime import comptime
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torch_mmops.transformers.core import hooks
 from torch_mmops.transformers.core.patch import Method
 
+DISTRIBUTED = "it is given a DTensor"
 OTHER_ARGUMENTS = "it is called with other arguments than it was proved for"
 
 Counts = Counter[tuple[str, str | None]]
 """Calls, by their kind or option and by the reason for taking stock's path. None means that ours ran."""
 
-# They are kept off the modules, so that no copy or pickle holds them.
-_COUNTS: WeakKeyDictionary[nn.Module, Counts] = WeakKeyDictionary()
+# They are kept off the modules, so that no copy or pickle holds them. The key is a module's dict of hooks,
+# which the replicas of `nn.DataParallel` share with it.
+_COUNTS = WeakIdKeyDictionary()
 
 
 def of(module: nn.Module) -> Counts:
-    return _COUNTS.get(module) or Counter()
+    return _COUNTS.get(module._forward_hooks) or Counter()
 
 
 def forget(module: nn.Module) -> None:
-    _COUNTS.pop(module, None)
+    _COUNTS.pop(module._forward_hooks, None)
 
 
 def record(module: nn.Module, kind: str | None, reason: str | None = None, warns: bool = False) -> None:
@@ -45,7 +47,7 @@ def record(module: nn.Module, kind: str | None, reason: str | None = None, warns
         return
     if hooks.IS_TWIN in module.__dict__:
         return
-    counts = _COUNTS.get(module) or _COUNTS.setdefault(module, Counter())
+    counts = _COUNTS.get(module._forward_hooks) or _COUNTS.setdefault(module._forward_hooks, Counter())
     counts[kind, reason] += 1
     if warns and counts[kind, reason] == 1:
         warnings.warn(f"torch_mmops runs this call without {kind}, because {reason}.", stacklevel=2)

@@ -59,9 +59,12 @@ def method(
 def _count(module: nn.Module, kinds: tuple[str | None, ...], reason: str) -> None:
     module = behind_proxy(module)
     for kind in kinds:
-        if kind in OPTIONS:
-            advice = ": compile or capture its layers instead" if reason in modes.ALL else ""
-            counts.record(module, kind, reason + advice, torch.is_grad_enabled() or not advice)
+        if kind in OPTIONS and reason in modes.ALL:
+            # transformers compiles decoding by itself, which is nothing to warn of.
+            advised = f"{reason}: compile or capture its layers instead"
+            counts.record(module, kind, advised, warns=torch.is_grad_enabled())
+        elif kind in OPTIONS:
+            counts.record(module, kind, reason, warns=True)
         elif reason != modes.COMPILED_AND_SMALL:  # which is the quicker way
             counts.record(module, kind, reason)
 

@@ -1,14 +1,13 @@
 """Telling which hooks run when a module is called. A function assigned to `forward` counts as a hook here."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from types import MethodType
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from torch_mmops.transformers.core import guards, hub, modules
+from torch_mmops.transformers.core import guards, hub, modules, wrappers
 
 IS_TWIN = "_mmops_twin"  # an attribute of the modules in a probe, for which no global hook runs
 
@@ -20,7 +19,7 @@ _TOOLS = (
     *("accelerate.hooks", "accelerate.utils", "deepspeed.runtime.engine", "liger_kernel"),
     *("torch.amp", "torch.distributed", "torch.nn.utils", "torch.utils.module_tracker"),
     *("transformers.distributed", "transformers.integrations.tensor_parallel"),
-    *("transformers.utils.output_capturing", "trl.models.activation_offloading"),
+    *("transformers.utils.output_capturing", "trl"),
 )
 
 
@@ -47,20 +46,7 @@ def _are_users(hooks: Iterable[Any]) -> bool:
 
 
 def _has_users_forward(module: nn.Module) -> bool:
-    state = module.__dict__
-    accelerates = getattr(state["_hf_hook"], "hooks", [state["_hf_hook"]]) if "_hf_hook" in state else []
-    if not all(guards.is_in(type(hook).__module__, _TOOLS) for hook in accelerates):
-        return True
-    forward = None if "_orig_mod" in module._modules else state.get("forward")  # torch.compile's wrapper
-    of_class = [vars(cls).get("forward") for cls in type(module).__mro__] if forward else []
-    while forward is not None and getattr(forward, "__func__", forward) not in of_class:
-        if hub.has_kernel(module) and isinstance(forward, MethodType):
-            return False
-        if not guards.is_in(author := next(guards.authors(forward)), _TOOLS):
-            return True
-        is_accelerates = author == "accelerate.hooks"
-        forward = state.get("_old_forward") if is_accelerates else getattr(forward, "__wrapped__", None)
-    return False
+    return not all(guards.is_in(author, _TOOLS) for author in wrappers.authors_round_forward(module))
 
 
 def has_users(module: nn.Module) -> bool:
@@ -73,7 +59,7 @@ def has_users(module: nn.Module) -> bool:
 
 def has_users_on_output(module: nn.Module) -> bool:
     """Whether a hook that is no known tool's gets the module's result."""
-    return bool(module._forward_hooks) and _are_users(module._forward_hooks.values())
+    return has_any(module) and (_are_users(module._forward_hooks.values()) or _has_users_forward(module))
 
 
 def first_users(parts: Sequence[nn.Module]) -> str | None:

@@ -14,8 +14,7 @@ _WRAPPED = frozenset(
 
 _WHOLE_SHAPES = WeakIdKeyDictionary()
 _PLAIN_TENSORS = Tensor, nn.Parameter
-PROXIED = "_mmops_model"
-DISTRIBUTED = "it is given a DTensor"
+PROXIED = "_mmops_model"  # where a proxy keeps its module
 
 
 def own_class(module: nn.Module) -> Any:

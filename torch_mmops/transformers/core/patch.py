@@ -33,7 +33,11 @@ class Unfit(Exception):
         if isinstance(error, Unfit):
             return type(error)(*error.args)
         logging.getLogger("torch_mmops").debug("A module could not be probed.", exc_info=error)
-        return Unfit("a small copy of it does not run on the CPU, so it cannot be probed")
+        return CannotProbe("a small copy of it does not run on the CPU, so it cannot be probed")
+
+
+class CannotProbe(Unfit):
+    """The reason when a twin does not run, so that nothing is known either way."""
 
 
 class Foreign(Unfit):

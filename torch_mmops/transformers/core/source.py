@@ -135,6 +135,12 @@ def reach(holder: Any, name: str = "forward") -> Reach:
     return found
 
 
+def stored_by(code: Reach) -> set[str]:
+    """Returns the attributes that this code assigns to, in which a module keeps state from call to call."""
+    found = (instruction for function in code.functions for instruction in instructions(function.__code__))
+    return {instruction.argval for instruction in found if instruction.opname == "STORE_ATTR"}
+
+
 def torch_calls(code: Reach) -> tuple[Guard, ...]:
     """Returns a guard for each function of torch, and each method of a tensor, that this code names."""
     places: dict[tuple[Any, str], None] = {}

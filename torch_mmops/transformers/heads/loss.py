@@ -37,6 +37,7 @@ KIND = "skip_logits"
 _HEAD, _WHAT = "lm_head", "a cross-entropy of its head's logits"
 _WIDTH = 8  # of a twin's hidden states
 _STOCK_LOSS = guards.on_stock((loss_utils, "fixed_cross_entropy"), (F, "cross_entropy"))
+_KEEPS_LOGITS = "it asks for `logits_to_keep`"
 _READS_LOGITS = "it does more to its logits than scale and cap them"
 
 
@@ -135,7 +136,7 @@ def _obstacle(model: Any, head: Any, kwargs: dict[str, Any]) -> str | None:
     """Returns the reason why a training call with labels must make its logits, if there is one."""
     kept = kwargs.get("logits_to_keep")
     if isinstance(kept, Tensor) or kept:
-        return "it asks for `logits_to_keep`"
+        return _KEEPS_LOGITS
     if model.loss_function is not ForCausalLMLoss or not guards.all_hold(_STOCK_LOSS):
         return "its loss function, or the cross-entropy that this calls, has been replaced"
     if head is None or hooks.is_plain_linear(head):
@@ -155,7 +156,7 @@ def _forward(inner: str | None, stock: Method, model: Any, /, *args: Any, **kwar
     if not model.training or (named := by_name(model, args, kwargs)).get("labels") is None:
         return stock(model, *args, **kwargs)
     if reason := _obstacle(model, None if inner else model.lm_head, named):
-        counts.record(model, KIND, reason, "logits_to_keep" not in reason)
+        counts.record(model, KIND, reason, warns=reason != _KEEPS_LOGITS)
         return stock(model, **named)
 
     make_proxy = _Proxy if modes.is_compiled() else _ProxyForSuper
@@ -172,7 +173,7 @@ def _forward(inner: str | None, stock: Method, model: Any, /, *args: Any, **kwar
         is_skipped = isinstance(logits, LazyLogits) and logits.tensor is None
         if not is_skipped and hooks.IS_TWIN in model.__dict__:
             raise Unfit(_READS_LOGITS)
-        counts.record(model, KIND, None if is_skipped else _READS_LOGITS, not is_skipped)
+        counts.record(model, KIND, None if is_skipped else _READS_LOGITS, warns=not is_skipped)
     outputs = type(outputs)(**{name: value for name, value in outputs.items() if name != "logits"})
     return_dict = named.get("return_dict")
     return (

@@ -10,7 +10,7 @@ from transformers import activations
 
 import torch_mmops as mm
 from torch_mmops.transformers.core import counts, guards, hooks
-from torch_mmops.transformers.core.modules import DISTRIBUTED, is_distributed, own_class
+from torch_mmops.transformers.core.modules import is_distributed, own_class
 from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
 from torch_mmops.transformers.proof import probe, runner, stubs, twins
 
@@ -65,7 +65,7 @@ def name_if_skippable(activation: Any) -> str | None:
 def _quick_gelu(stock: Method, activation: nn.Module, /, input: Tensor) -> Tensor:
     """Runs it as a gate on a row of ones, which stays in the cache. Stock takes three kernels."""
     if is_distributed(input) or input.dim() == 0:
-        counts.record(activation, KIND, DISTRIBUTED if input.dim() else "its input is a scalar")
+        counts.record(activation, KIND, counts.DISTRIBUTED if input.dim() else "its input is a scalar")
         return stock(activation, input)
     return mm.gated_activation(input, input.new_ones(input.shape[-1]).expand_as(input), "quick_gelu")
 

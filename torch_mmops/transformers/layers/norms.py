@@ -52,7 +52,7 @@ def _forward(form: Form, stock: Method, norm: Any, /, *args: Any, **kwargs: Any)
         modules.tensor(norm, form.weight) if form.weight else None,
     )
     if modules.is_distributed(x) or modules.is_distributed(weight):
-        return counts.stock_path(KIND, modules.DISTRIBUTED, stock, norm, args, kwargs)
+        return counts.stock_path(KIND, counts.DISTRIBUTED, stock, norm, args, kwargs)
     # Heads are often normalised after their transpose, and stock's result keeps that layout.
     is_transposed = x.dim() == 4 and x.stride(1) < x.stride(2)
     x = x.transpose(1, 2) if is_transposed else x

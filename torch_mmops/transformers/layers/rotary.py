@@ -106,7 +106,7 @@ def _stand_in(forms: Forms, stock: Method) -> Method:
         q, k, table = tensors[0], tensors[len(inputs) - 1], tensors[len(inputs)]
         form, is_distributed = by_ranks.get((q.dim(), table.dim())), modules.is_distributed(q)
         if not form or k is None or is_distributed or has_others or table.is_complex() != is_complex:
-            _count_stock_path(modules.DISTRIBUTED if is_distributed else counts.OTHER_ARGUMENTS)
+            _count_stock_path(counts.DISTRIBUTED if is_distributed else counts.OTHER_ARGUMENTS)
             return stock(*args, **kwargs)
         cos, sin = torch.view_as_real(table.to(q.device)).unbind(-1) if is_complex else tensors[-2:]
         axis: Any = given[_AXIS] if form.axis == _AXIS else form.axis

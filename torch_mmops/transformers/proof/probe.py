@@ -65,6 +65,15 @@ def patched(placed: Iterable[tuple[nn.Module, Patch]]) -> Iterator[None]:
             set_patches(module, patches)
 
 
+class WithoutNoise(TorchDispatchMode):
+    """Makes every random op give ones, so that a twin in training repeats itself, whatever its dropout."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = op(*args, **(kwargs or {}))
+        is_noise = torch.Tag.nondeterministic_seeded in op.tags and isinstance(out, Tensor)
+        return out.fill_(1) if is_noise else out
+
+
 class _Ops(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()

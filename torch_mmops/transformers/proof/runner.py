@@ -17,7 +17,7 @@ from torch_mmops.transformers.proof import fingerprints
 Result = TypeVar("Result")
 Prover = TypeVar("Prover", bound=Method)
 
-_MOST_OUTCOMES = 4096  # a setting that changes at each step would otherwise add one each time
+_MOST_OUTCOMES = 4096
 _OUTCOMES: dict[Any, Any] = {}
 
 
@@ -68,7 +68,7 @@ def once(key: Any, proof: Callable[[], Result]) -> Result:
     """Returns what `proof` returns, or raises its `Unfit`. It runs only if this key is new."""
     if (outcome := _OUTCOMES.get(key, _OUTCOMES)) is _OUTCOMES:
         if len(_OUTCOMES) > _MOST_OUTCOMES:
-            _OUTCOMES.clear()
+            _OUTCOMES.pop(next(iter(_OUTCOMES)), None)
         outcome = _OUTCOMES[key] = _isolated(proof)
     if isinstance(outcome, Unfit):
         raise Unfit.of(outcome)

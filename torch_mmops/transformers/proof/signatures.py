@@ -14,23 +14,29 @@ from torch_mmops.transformers.core.modules import own_class
 from torch_mmops.transformers.proof import fingerprints
 
 _READ_BY_DECORATORS = {"rope_type"}
+_LARGE = 64  # more than any size in a probe's batch
 _NAMES: dict[Any, frozenset[str]] = {}
 
 
 def _setting_names(code: source.Reach) -> frozenset[str]:
     """Returns the attributes that the code may read, less those in which it keeps state of its own."""
     if (names := _NAMES.get(code.code)) is None:
-        instructions = (i for function in code.functions for i in source.instructions(function.__code__))
-        stored = {instruction.argval for instruction in instructions if instruction.opname == "STORE_ATTR"}
-        left_out = stored | settings.BOOKKEEPING | fingerprints.ignored_settings(code)
+        left_out = source.stored_by(code) | settings.BOOKKEEPING | fingerprints.ignored_settings(code)
         names = _NAMES[code.code] = frozenset(code.names - left_out | _READ_BY_DECORATORS)
     return names
 
 
+def of_function(function: Any) -> Any:
+    """Returns a key for a function that does not keep it alive, since its closure may hold a model."""
+    return getattr(function, "__code__", type(function)), id(function)
+
+
 def _summary(value: Any) -> Any:
-    """Of a float, only whether it switches something off counts, since a schedule may keep changing it."""
+    """Keeps of a number only what a probe could tell apart, since a schedule may change it at each step."""
     if type(value) is float:
         return value == 0, value == 1
+    if type(value) is int:
+        return min(value, _LARGE)
     if isinstance(value, source.PLAIN):
         return value
     if isinstance(value, list) and all(isinstance(item, str) for item in value):

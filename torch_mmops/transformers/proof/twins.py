@@ -95,7 +95,7 @@ def twin(
         own = modules.own_class(module)
         made: Any = object.__new__(own)
         nn.Module.__init__(made)
-        names = source.reach(own).names
+        names, state = source.reach(own).names, source.stored_by(source.reach(own))
         for name, value in vars(module).items():
             is_wrapper = callable(value) and hasattr(own, name)
             if not (name in settings.BOOKKEEPING or isinstance(value, Tensor) or is_wrapper):
@@ -112,7 +112,9 @@ def twin(
             if isinstance(module, nn.Embedding) and name == "weight":
                 shape, made.padding_idx = (TOKENS, *shape[1:]), None
             values = _random_tensor(tensor, shape)
-            if name in module._buffers or not values.is_floating_point():
+            if name in state and name in vars(module):
+                vars(made)[name] = values
+            elif name in module._buffers or not values.is_floating_point():
                 made._buffers[name] = values
             else:
                 made._parameters[name] = nn.Parameter(values)

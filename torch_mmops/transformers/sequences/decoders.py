@@ -115,8 +115,17 @@ def _trials(twin: Any) -> Iterator[probe.Trial]:
     yield partial(
         trial, "sdpa", with_pad, attention_mask=mask, position_ids=3 * mask.cumsum(1), use_cache=True
     )
+    yield partial(_in_training, twin, partial(trial, "sdpa", mask, attention_mask=mask, use_cache=False))
     packed = torch.tensor([[0, 1, 0, 1, 2, 3]])
     yield partial(trial, "sdpa", torch.ones_like(mask), position_ids=packed, use_cache=False)
+
+
+def _in_training(twin: nn.Module, trial: probe.Trial) -> list[Tensor]:
+    with probe.WithoutNoise():
+        twin.train()
+        results = trial()
+    twin.eval()
+    return results
 
 
 def _without_indices(forward: Any, *args: Any, **kwargs: Any) -> Any:

@@ -65,7 +65,7 @@ def _plan(model: Any, kwargs: dict[str, Any]) -> Plan | str | None:
         return reason
     tokens = _tokens(kwargs)
     if not isinstance(mask, Tensor) or {tensor.shape[:2] for tensor in tokens} != {mask.shape}:
-        return "its attention mask is not `[batch, tokens]`: pass such a mask"
+        return "its mask, its tokens and their types are not all `[batch, tokens]`: pass them so"
     if not is_in_force(model, packing.packed):
         return dispatch.CODE_CHANGED
     if (plan := notes.read(mask)) is not None:  # the model round this one has read it with its own sizes

@@ -5,7 +5,6 @@ The model's twin must give the same results whatever those states are at the pad
 
 import ast
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import product
 from typing import Any
 
@@ -19,6 +18,9 @@ from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.proof import probe, stubs, tokenwise, twins
 from torch_mmops.transformers.sequences import reading_rules, structure
 from torch_mmops.transformers.sequences.reading_rules import Rule
+
+PROBED = "input_ids", "inputs_embeds", "attention_mask", "labels", "start_positions", "end_positions"
+"""The arguments that the probe gives a model."""
 
 # The probe's batch has pads on the left, in the middle and on the right, and a label after each sort.
 _MASK = [[0, 0, 1, 1, 0, 1, 0], [1, 1, 1, 1, 0, 0, 0]]
@@ -105,25 +107,29 @@ def prove(model: nn.Module) -> Rule:
     first, other = stubs.draw(2, len(_MASK), len(_MASK[0]), decoder.config.hidden_size)
     twin = _twin(model, states := [first])
 
-    def results(hidden_states: Tensor, arguments: dict[str, Any]) -> list[Tensor]:
+    def results(hidden_states: Tensor, is_training: bool, arguments: dict[str, Any]) -> list[Tensor]:
         """What has an entry for each token is compared at real tokens only."""
         states[0], mask = hidden_states, arguments["attention_mask"].bool()
-        out = twin(**arguments)
+        with probe.WithoutNoise():
+            out = twin.train(is_training)(**arguments)
         leaves = tree_leaves([*out.values()] if isinstance(out, dict) else out)
         return [t[mask] if t.shape[:2] == mask.shape else t for t in leaves if isinstance(t, Tensor)]
 
-    def holds(rule: Rule, arguments: dict[str, Any], expected: list[Tensor]) -> bool:
+    def holds(rule: Rule, is_training: bool, arguments: dict[str, Any], expected: list[Tensor]) -> bool:
         mask = arguments["attention_mask"].bool()
         is_kept = mask if (read := rule(twin, arguments, mask)) is None else mask | read
-        return probe.agree(results(torch.where(is_kept[..., None], first, other), arguments), expected)
+        return probe.agree(
+            results(torch.where(is_kept[..., None], first, other), is_training, arguments), expected
+        )
 
-    plain, *others = _calls(type(twin), first)
-    trials = [(plain, results(first, plain))]
-    for arguments in others:
-        with suppress(Exception):  # it takes the other sort of labels, or only ids
-            trials.append((arguments, results(first, arguments)))
-    if _takes(type(twin), "labels") and not any("labels" in arguments for arguments, _ in trials):
-        raise Unfit("its loss cannot be probed")
+    trials = []
+    for is_training, arguments in product((False, True), _calls(type(twin), first)):
+        try:
+            trials.append((is_training, arguments, results(first, is_training, arguments)))
+        except Exception as error:  # it may take the other sort of labels, or only ids
+            failure = error
+    if not any("labels" in arguments or not _takes(type(twin), "labels") for _, arguments, _ in trials):
+        raise Unfit.of(failure)
     for rule in reading_rules.ALL:
         if all(holds(rule, *trial) for trial in trials):
             return rule
