@@ -60,6 +60,11 @@ class NormWithEpsOutside(Norm):
         return (x / (x.float().pow(2).mean(-1, keepdim=True).sqrt() + self.tiny) * self.gamma).to(x.dtype)
 
 
+class NormWithLiteralEps(Norm):
+    def forward(self, x):
+        return (x * (x.float().pow(2).mean(-1, keepdim=True) + 1e-6).rsqrt() * self.gamma).to(x.dtype)
+
+
 class DetachedNorm(Norm):
     def forward(self, x):
         return (x * (x.float().pow(2).mean(-1, keepdim=True) + self.tiny).rsqrt().detach() * self.gamma).to(
@@ -246,6 +251,7 @@ def test_the_names_do_not_matter(cls, op, device):
     [
         (CentredNorm, "norm", "it uses sub, which an RMSNorm does not"),
         (NormWithEpsOutside, "norm", "its results are not those of an RMSNorm"),
+        (NormWithLiteralEps, "norm", "it has no float attribute that could be the epsilon"),
         (DetachedNorm, "norm", "its results are not those of an RMSNorm"),
         (NormOfChannels, "norm", "its results are not those of an RMSNorm"),
         (NormOfShortRows, "norm", "it branches on x.shape[1] < 4096"),

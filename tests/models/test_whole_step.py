@@ -314,8 +314,9 @@ def test_bfloat16_at_real_widths_is_as_near_float32_as_stock(name, cuda, monkeyp
     )
 
     def step(model):
-        out = model(**batch, use_cache=False, output_hidden_states=True)
-        gradients = with_gradients(model, None, out.loss)[1:]
+        gradients = with_gradients(model, None, model(**batch, use_cache=False).loss)[1:]
+        with torch.no_grad():
+            out = model(**batch, use_cache=False, output_hidden_states=True)
         return out.hidden_states[-1][batch["attention_mask"].bool()].float(), torch.cat(
             [g.flatten().float() for g in gradients]
         )

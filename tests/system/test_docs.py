@@ -50,6 +50,8 @@ def test_the_example_of_adding_a_kind_of_module(tmp_path, monkeypatch):
     with OpNames() as seen:
         torch.testing.assert_close(module(x), expected)
     assert "mmops::gated_activation" in seen.names
+    torch.testing.assert_close(module(x=x), expected)
+    torch.testing.assert_close(module(x[:, :1]), ScaledSilu.forward(module, x[:, :1]))
 
 
 def test_sparse_convolution_matches_conv3d(device, capsys):

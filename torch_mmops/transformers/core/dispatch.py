@@ -13,10 +13,10 @@ from torch_mmops.transformers.core.patch import OPTIONS, Guard, Method, Patch
 CODE_CHANGED = "its code has changed since the patch: call `patch` again"
 
 
-def inherits(module: nn.Module, helpers: Iterable[Guard]) -> bool:
+def inherits(module: nn.Module, relied_on: Iterable[Guard]) -> bool:
     """Whether neither the instance, nor a subclass that was put over ours, overrides these methods."""
     module = behind_proxy(module)
-    for _, name, method in helpers:
+    for _, name, method in relied_on:
         if name in module.__dict__ or getattr(type(module), name) is not method:
             return False
     return True
@@ -28,7 +28,7 @@ def method(
     kinds: tuple[str | None, ...],
     served: frozenset[str],
     watched: tuple[Guard, ...],
-    helpers: tuple[Guard, ...],
+    relied_on: tuple[Guard, ...],
 ) -> Method:
     """Returns a method that calls `ours` when that is right, and otherwise counts the call and runs `stock`.
 
@@ -38,7 +38,7 @@ def method(
         kinds: those under which a call of `stock` is counted.
         served: the modes in which `ours` may run.
         watched: the guards that must hold.
-        helpers: those of them that name methods which the instance must not override.
+        relied_on: the guards of the methods that `ours` relies on. The instance must not override those.
     """
     current, all_hold, sees_capture = modes.current, guards.all_hold, modes.CAPTURED not in served
 
@@ -47,7 +47,7 @@ def method(
         mode = current(args[0] if args else None, sees_capture)
         if mode not in served:
             _count(self, kinds, mode)
-        elif all_hold(watched) and (not helpers or inherits(self, helpers)):
+        elif all_hold(watched) and (not relied_on or inherits(self, relied_on)):
             return ours(self, *args, **kwargs)
         else:
             _count(self, kinds, CODE_CHANGED)

@@ -49,23 +49,20 @@ def _has_users_forward(module: nn.Module) -> bool:
     return not all(guards.is_in(author, _TOOLS) for author in wrappers.authors_round_forward(module))
 
 
-def has_users(module: nn.Module) -> bool:
-    """Whether a hook may look at the layout of the module's arguments, or change them.
-
-    Known tools' do not.
-    """
+def has_users_hook(module: nn.Module) -> bool:
+    """Whether it has a hook that is no known tool's, and so may look at its arguments or change them."""
     return has_any(module) and (_are_users(_registered(module)) or _has_users_forward(module))
 
 
-def has_users_on_output(module: nn.Module) -> bool:
+def has_users_output_hook(module: nn.Module) -> bool:
     """Whether a hook that is no known tool's gets the module's result."""
     return has_any(module) and (_are_users(module._forward_hooks.values()) or _has_users_forward(module))
 
 
-def first_users(parts: Sequence[nn.Module]) -> str | None:
+def first_users_hook(parts: Sequence[nn.Module]) -> str | None:
     """Describes the first hook on any of these modules that is no known tool's, if there is one."""
     for part in filter(has_any, parts):
-        if has_users(part):
+        if has_users_hook(part):
             return f"a hook on its {type(part).__name__}"
     if parts and _has_global(parts[0]):
         kinds = "forward_pre", "forward", "backward_pre", "backward"

@@ -13,7 +13,7 @@ class Methods(NamedTuple):
     by_name: dict[str, Method]
     guards: tuple[Guard, ...]
     """Those of all the methods."""
-    helpers: tuple[Guard, ...]
+    relied_on: tuple[Guard, ...]
     """The guards on other methods of the class, which an instance or a subclass could override."""
 
 
@@ -27,7 +27,7 @@ def build(own: type, patches: tuple[Patch, ...]) -> Methods:
     rewritten_names = sorted({*edits, "forward"} if calls else edits)
     patched_names = {"forward", *rewritten_names, *(name for patch in patches for name in patch.wraps)}
 
-    def helpers_in(watched: Iterable[Guard]) -> tuple[Guard, ...]:
+    def on_methods(watched: Iterable[Guard]) -> tuple[Guard, ...]:
         return tuple(guard for guard in watched if guard[0] is own and guard[1] not in patched_names)
 
     # The rewritten methods run together or not at all, since one may leave work to another.
@@ -37,7 +37,7 @@ def build(own: type, patches: tuple[Patch, ...]) -> Methods:
     copies = {n: rewriting.rewritten(getattr(own, n), calls, edits.get(n), frozen) for n in rewritten_names}
     shared, kinds = _distinct(frozen), tuple(dict.fromkeys(patch.kind for patch in rewriters))
     methods = {
-        name: dispatch.method(copy, _looked_up(own, name), kinds, modes.ALL, shared, helpers_in(shared))
+        name: dispatch.method(copy, _looked_up(own, name), kinds, modes.ALL, shared, on_methods(shared))
         for name, copy in copies.items()
     }
 
@@ -52,11 +52,11 @@ def build(own: type, patches: tuple[Patch, ...]) -> Methods:
                 # The wrapper has the copy's guards, so one check serves both.
                 stock, inner, counted = _looked_up(own, name), copy, kinds
             ours = partial(wrapper, inner)
-            methods[name] = dispatch.method(ours, stock, counted, patch.modes, watched, helpers_in(watched))
+            methods[name] = dispatch.method(ours, stock, counted, patch.modes, watched, on_methods(watched))
     for name, method in methods.items():
         functools.update_wrapper(method, getattr(own, name))  # `generate` inspects signatures
     methods |= {name: method for patch in patches for name, method in patch.special_methods.items()}
-    return Methods(methods, _distinct(every_guard), helpers_in(_distinct(every_guard)))
+    return Methods(methods, _distinct(every_guard), on_methods(_distinct(every_guard)))
 
 
 def _claims(own: type, patches: tuple[Patch, ...], field: str) -> dict[str, Patch]:
@@ -84,7 +84,7 @@ def _distinct(watched: Iterable[Guard]) -> tuple[Guard, ...]:
 
 
 def _looked_up(cls: type, name: str) -> Method:
-    """Returns a method that sees what is assigned to its class later, as Liger-Kernel does."""
+    """Returns a method that is looked up at each call: Liger-Kernel replaces a class's methods late."""
 
     def stock(*args: Any, **kwargs: Any) -> Any:
         return getattr(cls, name)(*args, **kwargs)

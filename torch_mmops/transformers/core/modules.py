@@ -101,7 +101,7 @@ def shape_of(weight: Tensor) -> tuple[int, ...]:
 
 
 def find_whole_shapes(root: nn.Module) -> None:
-    """Lets `shape_of` know the weights that FSDP1 has flattened under `root`. Only its wrappers do."""
+    """Tells `shape_of` the shapes of weights that FSDP1 has flattened, which only its wrappers record."""
     for module in root.modules():
         flat: Any = getattr(vars(module).get("_handle"), "flat_param", None)
         if getattr(flat, "_params", None):

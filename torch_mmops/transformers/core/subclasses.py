@@ -27,7 +27,7 @@ def is_current(module: nn.Module) -> bool:
     cls: Any = type(module)
     if not patches_of(module):
         return True
-    return guards.all_hold(cls._mmops_guards) and dispatch.inherits(module, cls._mmops_helpers)
+    return guards.all_hold(cls._mmops_guards) and dispatch.inherits(module, cls._mmops_relied_on)
 
 
 def is_in_force(module: Any, recipe: Method) -> bool:
@@ -120,7 +120,7 @@ def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         "_mmops_own_class": own,
         "_mmops_parameters": source.method_parameters(own),
         "_mmops_guards": built.guards,
-        "_mmops_helpers": built.helpers,
+        "_mmops_relied_on": built.relied_on,
     }
     cls: Any = type(own.__name__, (own,), namespace | built.by_name)
     cls._mmops_subclass = cls

@@ -18,7 +18,7 @@ _HOLD_UNBOUND = "accelerate", "torch.amp"
 
 
 def _places(holder: Any, module: nn.Module, seen: set[int]) -> Iterator[Place]:
-    """Yields the functions among the attributes and the closure of `holder`, and those that they hold."""
+    """Yields a `Place` for each function in the attributes or the closure of `holder`, at any depth."""
     holder = holder.__func__ if isinstance(holder, MethodType) else holder
     attributes = getattr(holder, "__dict__", {})
     places: list[Place] = [(value, partial(attributes.__setitem__, key)) for key, value in attributes.items()]

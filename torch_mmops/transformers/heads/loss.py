@@ -143,7 +143,7 @@ def _obstacle(model: Any, head: Any, kwargs: dict[str, Any]) -> str | None:
         return None
     if not modes.can_read_the_device():
         return "its head is not a plain `nn.Linear`, and a graph cannot pick the labelled rows for it"
-    if hook := hooks.first_users([*head.modules()]):
+    if hook := hooks.first_users_hook([*head.modules()]):
         return f"{hook} would see the labelled rows alone: remove the hook"
     try:
         tokenwise.check(head)

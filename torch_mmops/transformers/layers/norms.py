@@ -97,6 +97,8 @@ def _prove(norm: nn.Module) -> Patch:
     trials += [lambda: probe.observe(twin.float(), *(tensor[0] for tensor in (x, *gates)))]  # another rank
     read = settings.of(norm)
     epsilons = [setting for setting in read if len(setting[0]) == 1 and isinstance(setting[1], float)]
+    if not epsilons:
+        raise Unfit("it has no float attribute that could be the epsilon of an RMSNorm")
     forms = (
         Form(next(iter(weights), None), eps[0][0], offset, result, gate, tuple(s for s in read if s != eps))
         for eps, offset, result, gate in product(

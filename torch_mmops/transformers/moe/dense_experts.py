@@ -38,7 +38,7 @@ def _bank_forward(
 def _takes_packed_rows(block: Any, router: type) -> bool:
     """Whether nothing but our code sees the bank's rows. Other wrappers, and hooks, expect stock's layout."""
     bank = block.experts
-    if hooks.has_users(block.router) or hooks.has_users(bank) or not is_in_force(bank, packed):
+    if hooks.has_users_hook(block.router) or hooks.has_users_hook(bank) or not is_in_force(bank, packed):
         return False
     is_wrapped = any("forward" in vars(m) and "_hf_hook" not in vars(m) for m in (block.router, bank))
     if is_wrapped or modules.own_class(block.router) is not router:

@@ -44,7 +44,9 @@ def _text_forward(stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> An
     A hook may change the types in a way that voids no note, so with one each block reads them.
     """
     kwargs = by_name(model, args, kwargs)
-    if (types := kwargs.get(_TYPES)) is not None and not hooks.first_users(modules.parts_of(model.layers)):
+    if (types := kwargs.get(_TYPES)) is not None and not hooks.first_users_hook(
+        modules.parts_of(model.layers)
+    ):
         kwargs[_TYPES] = notes.attach(types, _read_sides(types))
     return stock(model, **kwargs)
 

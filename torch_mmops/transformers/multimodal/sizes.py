@@ -37,7 +37,7 @@ def _patched_part(model: Any, name: str | None, recipe: Method) -> Any:
     outer = model._modules.get(name)
     if outer is None or not is_in_force(part := modules.unwrapped(outer), recipe):
         return None
-    return None if hooks.first_users([outer, part]) else part
+    return None if hooks.first_users_hook([outer, part]) else part
 
 
 def _grids_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
@@ -54,7 +54,7 @@ def _request(form: Form, model: Any, kwargs: dict[str, Any]) -> Request | None:
         return None
     if (decoder := _patched_part(model, form.decoder, padding.unpadded)) is None:
         return None
-    if mask.is_inference() and hooks.first_users(modules.parts_of(model, leaving_out=decoder)):
+    if mask.is_inference() and hooks.first_users_hook(modules.parts_of(model, leaving_out=decoder)):
         return None  # no note could tell if that hook wrote to the mask
     image, video = (getattr(model.config, f"{kind}_token_id", None) or -1 for kind in ("image", "video"))
     is_feature = (ids == image) | (ids == video)

@@ -115,7 +115,7 @@ def _forward(edited: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(pixels, Tensor) and isinstance(grids, Tensor):
         kwargs[GRIDS] = grids.to(pixels.device, non_blocking=grids.is_cpu)
         if _READY_MADE.isdisjoint(kwargs) and modes.current(sees_capture=False) == modes.EAGER:
-            is_hooked = hooks.first_users(modules.parts_of(tower)) is not None
+            is_hooked = hooks.first_users_hook(modules.parts_of(tower)) is not None
             kwargs[GRIDS] = notes.attach(kwargs[GRIDS], Sizes(grids.tolist(), is_hooked))
     return edited(tower, **kwargs)
 

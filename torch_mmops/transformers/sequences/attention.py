@@ -54,7 +54,7 @@ def is_ordinary(config: Any) -> bool:
 class Registry:
     """Stands in for transformers' registry of attention functions.
 
-    `wrapper` gets each before its arguments.
+    Looking up a function `f` gives one that calls `wrapper(f, *args, **kwargs)`.
     """
 
     def __init__(self, wrapper: Method, stock: Any) -> None:
@@ -161,4 +161,4 @@ def hook_that_sees_the_mask(model: nn.Module, stack: tuple[str, str]) -> str | N
             parts += part.children()
         elif (attention := part._modules.get(stack[1])) is not None:
             parts.append(attention)
-    return f"{hook} would see its mask: remove the hook" if (hook := hooks.first_users(parts)) else None
+    return f"{hook} would see its mask: remove the hook" if (hook := hooks.first_users_hook(parts)) else None

@@ -36,7 +36,7 @@ def obstacle(cache: Any) -> str | None:
 
 
 def _empty_layer(cache: Any, index: Any) -> Any:
-    """Returns that layer of the cache if its update would only join the arguments to nothing, slowly."""
+    """Returns that layer of the cache if it is plain and empty, so that we can fill it without a `cat`."""
     if type(cache) is not DynamicCache or cache.offloading or type(index) is not int:
         return None
     layer: Any = cache.layers[index] if index < len(cache.layers) else None

@@ -129,13 +129,13 @@ def _in_training(twin: nn.Module, trial: probe.Trial) -> list[Tensor]:
 
 
 def _without_indices(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    """An index along the sequence may matter only past the probe's length."""
+    """Runs `forward` with `arange` banned: an index along the sequence may matter only in long rows."""
     with purity.OpFilter(_WHAT, banned={"arange"}):
         return forward(*args, **kwargs)
 
 
-def _is_being_proved(model: Any, parts: list[Any]) -> None:
-    """The `Prover` of a twin."""
+def _prove_nothing(model: Any, parts: list[Any]) -> None:
+    """The `Prover` that a twin gets. It does nothing, or the proof would start another."""
 
 
 def _probe(model: nn.Module, parts: list[Any]) -> None:
@@ -148,7 +148,7 @@ def _probe(model: nn.Module, parts: list[Any]) -> None:
         layer._compiled_call_impl = partial(_without_indices, layer._compiled_call_impl)
     with probe.patched(needed):
         expected = probe.Expected(list(_trials(twin)), probe.LOOSE)
-        with probe.patched(_patches(twin, form, _is_being_proved)):
+        with probe.patched(_patches(twin, form, _prove_nothing)):
             if reason := attention.obstacle(attention.in_stack(twin, form.stack), is_causal=True):
                 raise Unfit(reason)
             try:

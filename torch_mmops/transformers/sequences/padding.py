@@ -84,7 +84,7 @@ def _obstacle_in_outputs(plan: Plan, model: Any, kwargs: dict[str, Any]) -> str 
         return 'under "eager" attention, a pad on the left attends to its whole row: use "sdpa"'
     if torch.is_grad_enabled() and kwargs.get("output_hidden_states", model.config.output_hidden_states):
         return "its hidden states must get their gradients: leave `output_hidden_states` off"
-    if hooks.has_users_on_output(model):
+    if hooks.has_users_output_hook(model):
         return f"a hook on its {type(model).__name__} would see the padding: remove the hook"
     return None
 
@@ -92,7 +92,7 @@ def _obstacle_in_outputs(plan: Plan, model: Any, kwargs: dict[str, Any]) -> str 
 def _obstacle_in_parts(form: packing.Form, prove: Prover, model: Any) -> str | None:
     """Looks at every part but the embedding, which gets the padded batch."""
     parts = modules.parts_of(model, leaving_out=model.get_input_embeddings())
-    if hook := hooks.first_users(parts):
+    if hook := hooks.first_users_hook(parts):
         return f"{hook} would see the batch as one row: remove the hook"
     if reason := attention.obstacle(attention.in_stack(model, form.stack), is_causal=True):
         return reason

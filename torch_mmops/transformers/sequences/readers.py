@@ -71,7 +71,10 @@ def of(callers: Iterable[Caller], mask: Tensor) -> Reads:
 
 
 def _is_a_reader(model: nn.Module) -> bool:
-    """Whether what it reads must be stock's. Code round the patched module is promised no values at pads."""
+    """Whether the pads that this caller reads must have stock's values.
+
+    That holds for transformers' models and for the module that was patched, but not for code round them.
+    """
     if isinstance(model, PreTrainedModel):
         return not structure.is_decoder(model)
     return holds_a_language_model() in patches_of(model)
@@ -79,9 +82,13 @@ def _is_a_reader(model: nn.Module) -> bool:
 
 def _hook_on(model: nn.Module) -> str | None:
     """Describes a user's hook on the model's results or in its head, if there is one."""
-    if hooks.has_users_on_output(model):
+    if hooks.has_users_output_hook(model):
         return f"a hook on its {type(model).__name__}"
-    return hooks.first_users(reading_proof.own_parts(model)) if reading_proof.may_have_a_head(model) else None
+    return (
+        hooks.first_users_hook(reading_proof.own_parts(model))
+        if reading_proof.may_have_a_head(model)
+        else None
+    )
 
 
 def _rule_of(model: Any) -> Rule:
