@@ -7,7 +7,16 @@ from torch_mmops import _batching, _extension, _functional  # noqa: F401  (they 
 from torch_mmops.experts import grouped_mlp
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
-from torch_mmops.layers import gated_activation, gated_linear, linear_cross_entropy, rms_norm, rotary
+from torch_mmops.layers import (
+    add_layer_norm,
+    add_rms_norm,
+    gated_activation,
+    gated_linear,
+    layer_norm,
+    linear_cross_entropy,
+    rms_norm,
+    rotary,
+)
 from torch_mmops.layout import permute, stack, unstack
 from torch_mmops.modality import (
     masked_scatter_rows,
@@ -37,6 +46,8 @@ from torch_mmops.segments import (
 
 __all__ = [
     "RoutePlan",
+    "add_layer_norm",
+    "add_rms_norm",
     "check_errors",
     "combine",
     "dispatch",
@@ -50,6 +61,7 @@ __all__ = [
     "index_put",
     "index_put_",
     "join_rows",
+    "layer_norm",
     "linear_cross_entropy",
     "masked_scatter_rows",
     "masked_scatter_rows_",

@@ -10,7 +10,8 @@ from torch_mmops import _batching
 
 # Looked up once: decoding is bound by the host.
 _rotary, _rms_norm = torch.ops.mmops.rotary, torch.ops.mmops.rms_norm
-_gated_activation = torch.ops.mmops.gated_activation
+_gated_activation, _layer_norm = torch.ops.mmops.gated_activation, torch.ops.mmops.layer_norm
+_add_rms_norm, _add_layer_norm = torch.ops.mmops.add_rms_norm, torch.ops.mmops.add_layer_norm
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
@@ -39,6 +40,53 @@ def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offset:
         offset: 1 for Gemma's norm.
     """
     return _rms_norm(x, weight, eps, offset)
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Returns `(x - mean) / sqrt(variance + eps) * weight + bias` over the last dimension.
+
+    Args:
+        x: `[..., H]`. The result has its dtype.
+        weight: `[H]`, in the dtype of `x`, or float32 beside a 16-bit `x`. Without it there is no factor.
+        bias: likewise. Without it nothing is added.
+        eps: added to the variance, which is the biased one. It has the range that it has in `rms_norm`.
+    """
+    return _layer_norm(x, weight, bias, eps)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offset: float = 0.0
+) -> tuple[Tensor, Tensor]:
+    """Adds a layer's result to the residual stream and normalizes the sum, in one pass.
+
+    It returns `(rms_norm(sum, weight, eps, offset), sum)`, where `sum` has the bits of `x + residual`.
+    Both get gradients. Backward needs `sum`, so do not change that in place.
+
+    Args:
+        x: `[..., H]`.
+        residual: with the shape of `x`. If one is wider than the other, the results have its dtype.
+        weight: as in `rms_norm`, beside the sum.
+        eps: as in `rms_norm`.
+        offset: as in `rms_norm`.
+    """
+    return _add_rms_norm(x, residual, weight, eps, offset)
+
+
+def add_layer_norm(
+    x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> tuple[Tensor, Tensor]:
+    """Returns `(layer_norm(sum, weight, bias, eps), sum)` in one pass, where `sum` is `x + residual`.
+
+    Args:
+        x: as in `add_rms_norm`.
+        residual: likewise.
+        weight: as in `layer_norm`, beside the sum.
+        bias: likewise.
+        eps: as in `layer_norm`.
+    """
+    return _add_layer_norm(x, residual, weight, bias, eps)
 
 
 def gated_activation(gate: Tensor, up: Tensor | None = None, activation: str = "silu") -> Tensor:
@@ -97,8 +145,10 @@ def linear_cross_entropy(
     )
 
 
-_batching.register("rotary", "_rotary_transposed", "rms_norm", leading=("x",))
 _batching.register("_dense_product", leading=("a",))
+_batching.register("rotary", "_rotary_transposed", "rms_norm", "layer_norm", leading=("x",))
+_batching.register("add_rms_norm", "add_layer_norm", leading=("x", "residual"))
 _batching.register("gated_activation", leading=("gate", "up"))
-_batching.register("_rms_norm_backward", "_gated_activation_backward", "_gate_and_backward")
+_batching.register("_norm_backward", "_gated_activation_backward", "_gate_and_backward")
 _batching.register("_class_losses", "_class_gradients")
+_batching.register_composite("_rms_norm_backward")

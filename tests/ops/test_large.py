@@ -165,6 +165,7 @@ def test_padding(device, near):
 
 LAYERS = {
     "rms_norm": mm.rms_norm,
+    "layer_norm": mm.layer_norm,
     "gated_activation": lambda x: mm.gated_activation(x, x),
     "rotary": lambda x: mm.rotary(x, x[..., :64], x[..., 64:128]),
 }

@@ -8,29 +8,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_mmops as mm
 
 from helpers import OpNames, assert_same_bits, fault_of, message_of, on_threads
-from table.entry import data_of, with_grad
+from rounding import assert_rounds_once, each_tuned, with_gradients
+from table.entry import with_grad
 from table.layers import ACTIVATIONS, gate_reference, loss_reference, norm_reference, rotary_reference
-
-each_tuned = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-
-
-def with_gradients(function, args, upstream=None):
-    args = with_grad(args)
-    out = function(*args)
-    upstream = torch.ones_like(out) if upstream is None else upstream.to(out.dtype)
-    return out, *torch.autograd.grad(out, data_of(args), upstream)
-
-
-def assert_rounds_once(function, reference, *args, roundings=1):
-    """Forward and backward: the error against float64 is that of rounding the exact result."""
-    upstream = torch.randn_like(function(*args))
-    wide = [arg.double() if torch.is_tensor(arg) and arg.is_floating_point() else arg for arg in args]
-    for got, want in zip(
-        with_gradients(function, args, upstream), with_gradients(reference, wide, upstream), strict=True
-    ):
-        eps = torch.finfo(got.dtype if roundings == 1 else args[0].dtype).eps
-        assert got.shape == want.shape
-        assert (got - want).norm() <= max(roundings * eps / 2, 4e-6) * want.norm()
 
 
 def test_partial_rotary(device):
@@ -308,7 +288,7 @@ def test_a_weights_gradient_is_computed_only_if_it_is_wanted(is_wanted, device):
     class Sizes(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             results = op(*args, **(kwargs or {}))
-            if op.name() in ("mmops::_rms_norm_backward", "mmops::_class_gradients"):
+            if op.name() in ("mmops::_norm_backward", "mmops::_class_gradients"):
                 sizes.append(results[1].numel())
             return results
 

@@ -40,6 +40,7 @@ mmops::_grouped_product(Tensor rows, Tensor matrices, Tensor offsets) -> Tensor
 mmops::_ids_by_key(Tensor ids, Tensor slot) -> Tensor
 mmops::_local_plan(Tensor keys, SymInt num_groups, bool is_strict=False) -> (Tensor slot, Tensor source, Tensor offsets)
 mmops::_masked_zero_rows(Tensor x, Tensor mask) -> Tensor
+mmops::_norm_backward(Tensor grad, Tensor x, Tensor? weight, Tensor? bias, Tensor? sum_grad, float eps, float offset, bool centres, bool[2] wanted) -> (Tensor, Tensor, Tensor)
 mmops::_put(Tensor x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> Tensor
 mmops::_put_(Tensor(a!) x, Tensor[] indices, int[] dims, Tensor values, bool accumulate, bool allow_atomics) -> ()
 mmops::_raise_fault(int device) -> ()
@@ -55,6 +56,8 @@ mmops::_segment_softmax_backward(Tensor grad, Tensor softmax, Tensor offsets) ->
 mmops::_take(Tensor x, Tensor[] indices, int[] dims, SymInt[] shape) -> Tensor
 mmops::_text_image_gather(Tensor(a!) input, Tensor text_input, Tensor image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
 mmops::_text_image_scatter(Tensor input, Tensor(a!) text_input, Tensor(b!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
+mmops::add_layer_norm(Tensor x, Tensor residual, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> (Tensor normed, Tensor sum)
+mmops::add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0.) -> (Tensor normed, Tensor sum)
 mmops::combine(Tensor rows, Tensor slot, Tensor source, Tensor? weights=None, Tensor? base=None) -> Tensor
 mmops::dispatch(Tensor x, Tensor slot, Tensor source) -> Tensor
 mmops::frame_offsets(Tensor grids, SymInt size) -> Tensor
@@ -67,6 +70,7 @@ mmops::grouped_scatter_add_(Tensor(a!) base, Tensor x, Tensor counts, Tensor gro
 mmops::index_put(Tensor x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> Tensor
 mmops::index_put_(Tensor(a!) x, Tensor?[] indices, Tensor values, bool accumulate=False, bool allow_atomics=False) -> ()
 mmops::join_rows(Tensor[] parts, Tensor slot, Tensor source, Tensor offsets) -> Tensor
+mmops::layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
 mmops::linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, str reduction="mean", int ignore_index=-100, float? softcap=None) -> Tensor
 mmops::masked_scatter_rows(Tensor base, Tensor mask, Tensor src, bool accumulate=False) -> Tensor
 mmops::masked_scatter_rows_(Tensor(a!) base, Tensor mask, Tensor src, bool accumulate=False) -> ()

@@ -51,6 +51,24 @@ def norm_reference(x, weight=None, eps=1e-6, offset=0.0):
     return normal if weight is None else normal * (offset + weight)
 
 
+def layer_norm_reference(x, weight=None, bias=None, eps=1e-5):
+    normal = norm_reference(x - x.mean(-1, keepdim=True), weight, eps)
+    return normal if bias is None else normal + bias
+
+
+def adding(reference):
+    return lambda x, residual, *args: (reference(x + residual, *args), x + residual)
+
+
+def summands(m):
+    """Multiples of 1/16, whose sum needs no rounding."""
+    rows = last_dim(m, m.n), last_dim(m, m.n)
+    for tensor in rows:
+        own = tensor[..., :1] if m.layout == "expanded" else tensor
+        own.copy_((own * 16).round().clamp(-64, 64) / 16)
+    return rows
+
+
 def gate_reference(gate, up=None, activation="silu"):
     gate, up = gate.unflatten(-1, (2, gate.shape[-1] // 2)).unbind(-2) if up is None else (gate, up)
     return ACTIVATIONS[activation](gate) * up
@@ -117,6 +135,25 @@ ENTRIES = [
         "offset",
     ),
     computes(mm.rms_norm, lambda m: (last_dim(m, m.n),), norm_reference, "bare"),
+    computes(
+        mm.layer_norm,
+        lambda m: (last_dim(m, m.n), m.data(width(m)), m.data(width(m), dtype=wider(m)), 0.01),
+        layer_norm_reference,
+        "affine",
+    ),
+    computes(mm.layer_norm, lambda m: (last_dim(m, m.n), None, None, 0.5), layer_norm_reference, "bare"),
+    computes(
+        mm.add_rms_norm,
+        lambda m: (*summands(m), m.data(width(m)), 0.01, 1.0),
+        adding(norm_reference),
+        "offset",
+    ),
+    computes(
+        mm.add_layer_norm,
+        lambda m: (*summands(m), m.data(width(m), dtype=wider(m)), m.data(width(m)), 0.01),
+        adding(layer_norm_reference),
+        "affine",
+    ),
     computes(mm.gated_activation, lambda m: (last_dim(m, m.n), last_dim(m, m.n)), gate_reference, "silu"),
     computes(
         mm.gated_activation,

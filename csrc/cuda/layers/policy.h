@@ -18,6 +18,22 @@ constexpr int kNormThreads = 128, kNormMaxThreads = 512, kNormVecs = 4;
 // 2,048.
 constexpr int kNormBackwardThreads = 256;
 
+// A row of floats that fits, with a block's other needs, in the 48 KB of shared memory that it may take
+// unasked.
+constexpr int kNormMaxStagedColumns = 11 << 10;
+
+// A LayerNorm computes more for each byte, so idle threads cost it more. It has a choice of two numbers of
+// vectors. In forward, five gain 7 points of copy speed on rows of 1,152. In backward, four gain 7 on rows of
+// 2,048, but lose 3 if there is a residual.
+struct NormVecs {
+  int fewer, more;
+};
+
+constexpr NormVecs norm_vecs(bool is_backward, bool centres, bool adds) {
+  if (centres && is_backward) return {3, adds ? 3 : kNormVecs};
+  return {kNormVecs, centres && !adds ? 5 : kNormVecs};
+}
+
 constexpr int kLossThreads = 256, kLossVecs = 4;
 
 // The threads of a norm's backward that fit an SM, at 128 registers each. They stay there, and each sums the

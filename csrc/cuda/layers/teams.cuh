@@ -19,6 +19,11 @@ struct Teams {
   __device__ int team() const { return size.div(threadIdx.x); }
   __device__ int rank() const { return threadIdx.x - team() * size.divisor(); }
 
+  // Whether `holds` in any thread that must sum when this one does. Every thread of the block must call it.
+  __device__ bool any(bool holds) const {
+    return size.divisor() > kWarpSize ? __syncthreads_or(holds) : __any_sync(kFullWarp, holds);
+  }
+
   // Replaces `values` by their sums over the team, in a fixed order. Every thread of the block must call it.
   // A loop alternates `parity` between 0 and 1, which spares it a second barrier.
   template <class Real, int kCount>
@@ -33,8 +38,11 @@ struct Teams {
       for (int i = 0; i < kCount; ++i) partials[parity][threadIdx.x / kWarpSize][i] = values[i];
     __syncthreads();
     for (Real& value : values) value = 0;
-    for (int warp = team() * warps; warp < (team() + 1) * warps; ++warp)
-      for (int i = 0; i < kCount; ++i) values[i] += partials[parity][warp][i];
+#if __CUDA_ARCH__ >= 1200
+    MMOPS_KEEP_LOOP  // or a LayerNorm's backward spills
+#endif
+        for (int warp = team() * warps; warp < (team() + 1) * warps; ++warp) for (int i = 0; i < kCount; ++i)
+            values[i] += partials[parity][warp][i];
   }
 };
 
