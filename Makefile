@@ -71,6 +71,7 @@ $(NEWEST_DIR): | $(PYTHON)
 
 toolchain: $(PYTHON)
 	$(INSTALL) --quiet '$(TORCH)' numpy ninja 'setuptools>=77'
+	PYTHONPATH=tools $(PYTHON) -c 'from build_backend import for_cuda; print(*for_cuda())' | xargs -r $(INSTALL) --quiet
 	@echo "Compiling what has changed. The first build takes a few minutes."
 
 $(PYTHON):

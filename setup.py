@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import importlib.metadata
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from torch.utils import cpp_extension
 TORCH_RELEASE = ".".join(torch.__version__.split(".")[:2])
 DEFAULT_ARCHITECTURES = "7.5;8.0;9.0+PTX"
 OLDEST_TOOLKIT = 12, 1  # the first in which a kernel's parameters may pass 4 KB
+CUDNN_FRONTEND = "1.18.0"  # as in tools/build_backend.py: we reach into how it lays out its scratch
 PRECOMPILED = "ops/core/precompiled.h"
 # The files of each are compiled as one source, so their local names must differ. Apart, each spends about
 # three seconds on the same templates of PyTorch's, which a precompiled header does not save.
@@ -32,6 +34,7 @@ JOINED = {
         "ops/layers/dense_product.cpp",
         "ops/layers/gated_linear.cpp",
     ],
+    "attention": ["ops/attention/*.cpp"],
     "ops": ["ops/*/ops.cpp"],
     "derivatives": ["ops/*/derivatives.cpp", "ops/segments/scatter_sum.cpp"],
 }
@@ -77,6 +80,27 @@ def has_headers(folder: Path) -> bool:
 
 
 TOOLKIT = None if SANITIZE else find_toolkit()
+
+
+def cudnn_options() -> tuple[list[str], list[str]]:
+    """Flags to compile and to link with the cuDNN that torch loads. Attention on Hopper is faster with it."""
+    try:
+        frontend = importlib.metadata.distribution("nvidia-cudnn-frontend")
+        cudnn = importlib.metadata.distribution(f"nvidia-cudnn-cu{torch.version.cuda.split('.')[0]}")
+    except importlib.metadata.PackageNotFoundError:
+        frontend = None
+    if frontend is None or frontend.version != CUDNN_FRONTEND:
+        print(
+            f"torch_mmops is built without cuDNN, which needs nvidia-cudnn-frontend=={CUDNN_FRONTEND} "
+            "and a torch that gets its cuDNN from pip.",
+            file=sys.stderr,
+        )
+        return [], []
+    folder = cudnn.locate_file("nvidia/cudnn")
+    return (
+        ["-DMMOPS_WITH_CUDNN", f"-isystem{frontend.locate_file('include')}", f"-isystem{folder}/include"],
+        [f"-L{folder}/lib", "-l:libcudnn.so.9"],
+    )
 
 
 def files(*patterns: str) -> list[str]:
@@ -125,9 +149,11 @@ def extension() -> Extension:
     nvcc += [
         flag.replace("90,code=sm_90", "90a,code=sm_90a") for flag in cpp_extension._get_cuda_arch_flags()
     ]
+    cudnn_cxx, cudnn_link = cudnn_options()
+    link += cudnn_link
     return cpp_extension.CUDAExtension(
         sources=files("cuda/**/*.cu", "cuda/**/*.cpp") + sources,
-        extra_compile_args={"cxx": [*cxx, "-DMMOPS_WITH_CUDA"], "nvcc": nvcc},
+        extra_compile_args={"cxx": [*cxx, "-DMMOPS_WITH_CUDA", *cudnn_cxx], "nvcc": nvcc},
         **options,
     )
 

@@ -105,11 +105,8 @@ def runs_our_experts(call):
 def stored_schemas():
     """Those that a stored program may name: all but the tests' hooks."""
     ours = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("mmops::")]
-    return sorted(
-        str(schema)
-        for schema in ours
-        if schema.name not in ("mmops::_plan_copy", "mmops::_segment_logsumexp")
-    )
+    hooks = "_attend_by", "_plan_attention", "_plan_copy", "_segment_logsumexp"
+    return sorted(str(schema) for schema in ours if schema.name.removeprefix("mmops::") not in hooks)
 
 
 def count_syncs(call):

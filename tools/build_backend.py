@@ -35,6 +35,12 @@ def _is_isolated_by_uv() -> bool:
     return is_uvs and Path(setuptools.__file__).is_relative_to(prefix)
 
 
+def for_cuda() -> list[str]:
+    """The headers of cuDNN's frontend, unless torch has no CUDA or this Python has no wheel of them."""
+    has_cuda = _MISSING or importlib.import_module("torch").version.cuda
+    return ["nvidia-cudnn-frontend==1.18.0"] if has_cuda and sys.version_info < (3, 15) else []
+
+
 def get_requires_for_build_sdist(config_settings: dict[str, Any] | None = None) -> list[str]:
     return _MISSING
 
@@ -47,7 +53,7 @@ def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) 
             "    uv pip install torch numpy ninja 'setuptools>=77'\n"
             "    uv pip install --no-build-isolation ."
         )
-    return _MISSING
+    return _MISSING + for_cuda()
 
 
 get_requires_for_build_editable = get_requires_for_build_wheel

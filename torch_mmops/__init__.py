@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 
 from torch_mmops import _batching, _extension, _functional  # noqa: F401  (they register the ops and their rules)
+from torch_mmops.attention import varlen_attention
 from torch_mmops.experts import grouped_mlp
 from torch_mmops.faults import check_errors
 from torch_mmops.indexing import index_put, index_put_
@@ -84,6 +85,7 @@ __all__ = [
     "text_image_index",
     "unpad",
     "unstack",
+    "varlen_attention",
     "window_order",
 ]
 

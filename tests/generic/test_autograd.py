@@ -20,8 +20,11 @@ def test_gradcheck(entry, device, dtype):
         pytest.skip(f"it does not take {dtype}")
     args = with_grad(entry.sample(Maker(device, dtype, n=5, row=(2,))))
     function, data = of_data(entry.pure_data, args), data_of(args)
-    assert torch.autograd.gradcheck(function, data, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(function, data, check_fwd_over_rev=True, fast_mode=True)
+    is_whole = entry.has_higher_derivatives
+    assert torch.autograd.gradcheck(function, data, check_forward_ad=is_whole, fast_mode=True)
+    assert not is_whole or torch.autograd.gradgradcheck(
+        function, data, check_fwd_over_rev=True, fast_mode=True
+    )
 
 
 @each_differentiable
@@ -60,7 +63,10 @@ def test_func_transforms(entry, device):
     for function in of_data(entry.pure_data, args), of_data(lambda *a: data_of(entry.expected(a)), args):
         loss = lambda *data, f=function: sum(y.sin().sum() for y in f(*data))  # noqa: E731
         gradient = torch.func.grad(loss, argnums=tuple(range(len(data))))
-        results.append([torch.func.jvp(function, data, tangents), torch.func.jvp(gradient, data, tangents)])
+        if entry.has_higher_derivatives:
+            results.append([torch.func.jvp(f, data, tangents) for f in (function, gradient)])
+        else:
+            results.append(gradient(*data))
     assert_close(*results)
 
 
@@ -87,10 +93,11 @@ def test_a_backward_overwrites_nothing(entry, device, dtype):
     outputs = entry.pure_data(*args)
     upstream = [torch.randn_like(out) for out in outputs]
     before += [tensor.clone() for tensor in (*outputs, *upstream)]
-    first, second = (
-        torch.autograd.grad(outputs, data_of(args), upstream, retain_graph=True, materialize_grads=True)
-        for _ in range(2)
-    )
+    with entry.reproducibly():
+        first, second = (
+            torch.autograd.grad(outputs, data_of(args), upstream, retain_graph=True, materialize_grads=True)
+            for _ in range(2)
+        )
     for got, want in zip((*inputs, *outputs, *upstream, *second), (*before, *first), strict=True):
         assert_same_bits(got, want)
 

@@ -12,7 +12,8 @@ from table.entry import Maker, data_of, gradients, with_grad
 def forward_and_backward(entry, args):
     args = with_grad(args)
     results = entry.pure(*args)
-    return results, gradients(results, args) if entry.differentiable else ()
+    with entry.reproducibly():
+        return results, gradients(results, args) if entry.differentiable else ()
 
 
 def refill(args, new_args):

@@ -73,6 +73,8 @@ def test_vmap_of_one_argument_and_its_backward(entry, device):
 
 @each_differentiable
 def test_jacobians_agree_under_an_outer_vmap(entry, device):
+    if not entry.has_higher_derivatives:
+        pytest.skip("it has no forward mode")
     args = entry.sample(Maker(device, n=4, row=(2,)))
     function, data = of_data(entry.pure_data, args), [batch_of(tensor, 2) for tensor in data_of(args)]
     every = tuple(range(len(data)))
@@ -132,7 +134,7 @@ def test_batched_gradients(entry, device):
     args = entry.sample(Maker(device, torch.float64, n=4, row=(2,)))
     function, data = of_data(entry.pure_data, args), data_of(args)
     expected = torch.autograd.functional.jacobian(function, data)
-    for strategy in "reverse-mode", "forward-mode":
+    for strategy in ["reverse-mode", "forward-mode"][: 1 + entry.has_higher_derivatives]:
         found = torch.autograd.functional.jacobian(function, data, vectorize=True, strategy=strategy)
         torch.testing.assert_close(found, expected)
 

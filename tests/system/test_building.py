@@ -1,5 +1,6 @@
 """What setup.py, the build backend and the Makefile do in environments unlike this one."""
 
+import importlib.metadata
 import importlib.util
 import json
 import os
@@ -7,6 +8,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -107,7 +109,32 @@ def test_uv_is_told_not_to_hide_torch(isolated_by_uv, tmp_path, monkeypatch):
         with pytest.raises(SystemExit, match=r"uv pip install --no-build-isolation \."):
             requires()
     else:
-        assert requires() == ["torch>=2.11", "numpy"]
+        assert requires()[:2] == ["torch>=2.11", "numpy"]
+
+
+@pytest.mark.parametrize("frontend", ["required", "another", None])
+def test_cudnn_is_built_in_with_the_frontend_that_the_build_requires(
+    frontend, run_setup, tmp_path, monkeypatch, capsys
+):
+    fake_toolkit(tmp_path / "toolkit", "13.0", "13.0", monkeypatch)
+    monkeypatch.setattr(sys, "version_info", min(sys.version_info, (3, 14)))
+    (required,) = runpy.run_path(str(ROOT / "tools/build_backend.py"))["for_cuda"]()
+    versions = {
+        "nvidia-cudnn-cu13": "9.19",
+        "nvidia-cudnn-frontend": required.split("==")[1] if frontend == "required" else "1.35",
+    }
+
+    def distribution(name):
+        if frontend is None:
+            raise importlib.metadata.PackageNotFoundError(name)
+        return types.SimpleNamespace(version=versions[name], locate_file=tmp_path.joinpath)
+
+    options = run_setup("--name")["cudnn_options"]
+    monkeypatch.setattr(importlib.metadata, "distribution", distribution)
+    capsys.readouterr()
+    assert ("-DMMOPS_WITH_CUDNN" in options()[0]) == (frontend == "required")
+    assert (required in capsys.readouterr().err) == (frontend != "required")
+    assert all(required in (ROOT / path).read_text() for path in (".ci/run", "docs/building.md"))
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,8 @@ mmops::_segment_softmax_backward(Tensor grad, Tensor softmax, Tensor offsets) ->
 mmops::_take(Tensor x, Tensor[] indices, int[] dims, SymInt[] shape) -> Tensor
 mmops::_text_image_gather(Tensor(a!) input, Tensor text_input, Tensor image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
 mmops::_text_image_scatter(Tensor input, Tensor(a!) text_input, Tensor(b!) image_input, Tensor token_type_ids, Tensor text_index, Tensor image_index) -> ()
+mmops::_varlen_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, SymInt max_length, bool causal, float? scale, int? window, Tensor? spans) -> (Tensor out, Tensor lse)
+mmops::_varlen_attention_backward(Tensor q, Tensor k, Tensor v, Tensor offsets, SymInt max_length, bool causal, float? scale, int? window, Tensor? spans, Tensor grad, Tensor out, Tensor lse) -> (Tensor, Tensor, Tensor)
 mmops::add_layer_norm(Tensor x, Tensor residual, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> (Tensor normed, Tensor sum)
 mmops::add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0.) -> (Tensor normed, Tensor sum)
 mmops::combine(Tensor rows, Tensor slot, Tensor source, Tensor? weights=None, Tensor? base=None) -> Tensor
@@ -93,6 +95,7 @@ mmops::text_image_gather_scatter(Tensor(a!) input, Tensor(b!) text_input, Tensor
 mmops::text_image_index(Tensor token_type_ids) -> (Tensor text_index, Tensor image_index)
 mmops::unpad(Tensor x, Tensor mask, SymInt size) -> (Tensor rows, Tensor offsets)
 mmops::unstack(Tensor x, int dim=0) -> Tensor[]
+mmops::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor offsets, SymInt max_length, bool causal=False, float? scale=None, int? window=None, Tensor? spans=None) -> Tensor
 mmops::window_order(Tensor grids, int window, SymInt size, SymInt windows, int merge_size=2) -> (Tensor order, Tensor offsets)""",
     )
 

@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 from collections.abc import Callable
 
@@ -104,6 +105,8 @@ class Entry:
     multiplies: bool = (
         False  # it has a matrix product, which rounds in the input's dtype and follows autocast
     )
+    has_higher_derivatives: bool = True  # and forward mode
+    is_backward_reproducible: bool = True  # even without `torch.use_deterministic_algorithms`
     dtype_without_sync: torch.dtype = torch.float32  # one of them
 
     def __str__(self):
@@ -113,6 +116,15 @@ class Entry:
         """Calls the op, writing to its arguments, and returns a flat list of results."""
         results = (function or self.function)(*args)
         return [args[i] for i in self.writes] if self.writes else tree_leaves(results)
+
+    @contextlib.contextmanager
+    def reproducibly(self):
+        """Within this, its backward gives the same bits every run."""
+        torch.use_deterministic_algorithms(not self.is_backward_reproducible)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
 
     def pure_data(self, *args):
         """`pure`, less its integer results."""

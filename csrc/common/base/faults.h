@@ -28,6 +28,8 @@ enum class FaultKind : int32_t {
   kGrid,          // grid number `value` has a bad size, for a merge of `bound`
   kGridTotal,     // the grids make `value` of something, where there must be `bound`
   kGridTokens,    // token number `value` does not fit its grid
+  kLength,        // a sequence of `value` rows, where `bound` is the most
+  kBrokenSpan,    // span number `value` is not one run in the sequence that starts at row `bound`
 };
 
 struct Fault {

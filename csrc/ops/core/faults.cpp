@@ -34,6 +34,9 @@ std::string describe(const Fault& fault) {
     case FaultKind::kGridTotal: return c10::str("the grids make ", value, ", but the size given is ", bound);
     case FaultKind::kGridTokens:
       return c10::str("the image or video tokens do not match their grids, at flat position ", value);
+    case FaultKind::kLength: return c10::str("a sequence has ", value, " rows, but max_length is ", bound);
+    case FaultKind::kBrokenSpan:
+      return c10::str("span ", value, " is not one run of tokens in the sequence that starts at row ", bound);
   }
   return "unknown fault";
 }
