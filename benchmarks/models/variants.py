@@ -11,7 +11,7 @@ from benchmarks.models.configs import GEMMA3, GLM4V, QWEN3_5, config_of
 from torch_mmops.transformers import patch
 
 FLASH = "torch_flash"  # towers make one call for all their images if the name has "flash" in it
-OWN_MASKS = GEMMA3, QWEN3_5  # they keep "sdpa" and their padding: image spans, and linear attention
+OWN_MASKS = GEMMA3, QWEN3_5  # the peers keep "sdpa" for their image spans and linear attention
 
 
 class RealTokens(NamedTuple):
@@ -72,7 +72,7 @@ def build(name: str, variant: str) -> Any:
         for layer in *model.get_decoder().layers, *model.model.visual.blocks:
             layer.compile(dynamic=True)
     elif variant != "stock":
-        patch(model, skip_padding=variant == "ours" and name not in OWN_MASKS, skip_logits=variant == "ours")
+        patch(model, skip_padding=variant == "ours", skip_logits=variant == "ours")
     return model
 
 

@@ -1,5 +1,7 @@
 """A tiny stock model and a batch for every image-text-to-text type of the installed transformers."""
 
+import copy
+
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import (
@@ -36,6 +38,7 @@ def has_image(batch):
 def generate(model, batch):
     """Each row with three greedy new tokens."""
     prompt = {name: value for name, value in batch.items() if name != "labels"}
+    prompt = copy.deepcopy(prompt)  # BLIP writes to its ids
     if hasattr(model.config, "canvas_length"):
         # A diffusion model draws its tokens. Its usual 48 steps would make any rounding grow into other ones.
         torch.manual_seed(0)

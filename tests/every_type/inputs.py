@@ -95,6 +95,8 @@ def text(model, counts):
         "labels": input_ids.masked_fill(~real, -100),  # as the usual collator makes them
     }
     extras = token_marks(model.config, input_ids, is_image) | other_inputs(model.config, names)
+    if start is None and "token_type_ids" in names:  # a prefix has no labels
+        batch["labels"].masked_fill_(extras["token_type_ids"] == 0, -100)
     return batch | {name: value for name, value in extras.items() if name in names}
 
 

@@ -101,7 +101,7 @@ def table(rows):
         f"Of the {len(rows)} types in transformers {transformers.__version__}, {len(patched)} are patched. "
         f"In {sum(row.has_no_stock_layer for row in patched)} the language model runs no stock RMSNorm, rotary",
         f"embedding or gated activation, and in {sum(row.is_merged for row in patched)} our op merges the features "
-        f"with no sync. Nothing fits {', '.join(untouched)}.",
+        f"with no sync." + (f" Nothing fits {', '.join(untouched)}." if untouched else ""),
         "",
         "| types | " + " | ".join(KINDS + OPTIONS) + " |",
         "| --- " * (1 + len(KINDS + OPTIONS)) + "|",

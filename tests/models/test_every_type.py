@@ -12,18 +12,18 @@ from every_type.census import census
 OLDEST, NEWEST = "5.17.0", "5.27.1"  # as pyproject.toml and the Makefile pin them
 COUNTS = {
     "types": {OLDEST: 85, NEWEST: 106},
-    "patched": {OLDEST: 84, NEWEST: 105},
-    "no stock layer": {OLDEST: 75, NEWEST: 92},
+    "patched": {OLDEST: 85, NEWEST: 106},
+    "no stock layer": {OLDEST: 76, NEWEST: 93},
     "merged": {OLDEST: 72, NEWEST: 88},
-    "skip_padding": {OLDEST: 45, NEWEST: 50},
+    "skip_padding": {OLDEST: 59, NEWEST: 68},
     "skip_logits": {OLDEST: 70, NEWEST: 85},
 }
 WITHOUT_IMAGES = {"evolla", "mistral4"}  # one reads proteins, and the other only text
 LAYERS = {"merge", "norm", "rotary", "mlp", "skip_logits"}
 GRIDS = LAYERS | {"vision", "positions"}
 FAMILIES = {
-    "qwen3_5": GRIDS,
-    "qwen3_5_moe": GRIDS | {"experts"},
+    "qwen3_5": GRIDS | {"skip_padding"},
+    "qwen3_5_moe": GRIDS | {"experts", "skip_padding"},
     "glm4v": GRIDS | {"skip_padding"},
     "glm4v_moe": GRIDS | {"experts", "skip_padding"},
     "gemma4": LAYERS,
@@ -32,7 +32,8 @@ FAMILIES = {
     "llava_onevision": LAYERS | {"positions", "skip_padding"},
     "mistral3": GRIDS | {"skip_padding"},
     "llama4": LAYERS | {"experts"},
-    "paligemma": LAYERS,
+    "paligemma": LAYERS | {"vision", "skip_padding"},
+    "gemma3": LAYERS | {"vision", "skip_padding"},
 }
 
 
@@ -79,7 +80,7 @@ def test_the_census_finds_stocks_layers_and_its_sync(model_type):
             "llama",
             {"norm": "yes", "rotary": "yes", "mlp": "yes", "skip_padding": "yes", "skip_logits": "yes"},
         ),
-        ("gemma2", {"mlp": "yes", "skip_padding": "no", "skip_logits": "yes"}),  # it caps its logits
+        ("gemma2", {"mlp": "yes", "skip_logits": "yes"}),  # it caps its logits
         ("granite", {"skip_logits": "yes"}),  # it scales them
         ("gpt_oss", {"rotary": "yes", "experts": "yes", "skip_padding": "no"}),
         ("deepseek_v3", {"rotary": "yes", "experts": "yes", "skip_padding": "yes"}),

@@ -135,3 +135,92 @@ def test_an_mlp_whose_width_is_no_multiple_of_8(rows, is_hooked, cuda, monkeypat
         results.append(with_gradients(mlp, out, out.square().mean()))
     assert_close(*results)
     assert ("aten::constant_pad_nd" in seen.names) == (rows == 600 and not is_hooked)
+
+
+def ops_of_a_step(stock, patched, batch):
+    tiny_models.assert_same_step(stock, patched, batch)
+    with OpNames() as seen:
+        tiny_models.train_step(patched, batch)
+    return seen.counts
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "blocks"), [("qwen3_vl", 3, 4), ("gemma3", 3, 2), ("llava", 3, 2)]
+)
+def test_a_residual_sum_is_fused_with_the_norm_after_it(name, layers, blocks, device):
+    counts = ops_of_a_step(*stock_and_patched(name, device), tiny_models.batch(name, device))
+    assert (counts["mmops::add_rms_norm"], counts["mmops::add_layer_norm"]) == (layers, blocks)
+    assert counts["mmops::layer_norm"] and not counts["aten::native_layer_norm"]
+
+
+def double_the_input(norm):
+    norm.register_forward_pre_hook(lambda _, args: 2 * args[0] + 1)
+
+
+def subclass(norm):
+    norm.__class__ = type("Mine", (type(norm),), {"forward": lambda self, x: x.tanh()})
+
+
+@pytest.mark.parametrize("change", [double_the_input, subclass])
+def test_a_fused_sum_yields_to_a_change_of_its_norm(change, device):
+    models = stock_and_patched("qwen3_vl", device)
+    for model in models:
+        change(model.get_decoder().layers[0].post_attention_layernorm)
+        change(model.model.visual.blocks[0].norm2)
+    counts = ops_of_a_step(*models, tiny_models.batch("qwen3_vl", device))
+    assert (counts["mmops::add_rms_norm"], counts["mmops::add_layer_norm"]) == (2, 2)
+
+
+class Sums(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+
+    def forward(self, x):
+        total = x + x.mean(0)  # which is broadcast
+        return self.norm(total) + total
+
+
+class WritesToItsSum(Sums):
+    def forward(self, x):
+        total = x + x.sin()
+        normed = self.norm(total)
+        total += normed.detach()
+        return total
+
+
+class UsesItsSumFirst(Sums):
+    def forward(self, x):
+        total = x + x.sin()
+        return torch.relu_(total) + self.norm(total)
+
+
+@pytest.mark.parametrize("cls", [Sums, WritesToItsSum, UsesItsSumFirst])
+def test_a_sum_that_cannot_be_fused(cls):
+    stock, x = cls(), torch.randn(3, 8)
+    patch(patched := copy.deepcopy(stock))
+    with OpNames() as seen:
+        torch.testing.assert_close(patched(x), stock(x))
+    assert "mmops::layer_norm" in seen.names and "mmops::add_layer_norm" not in seen.names
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("options", [{}, {"bias": False}, {"elementwise_affine": False}], ids=str)
+def test_a_layer_norm_under_autocast(options, dtype, device):
+    stock = Sums()
+    stock.norm = nn.LayerNorm(8, **options)
+    patch(patched := copy.deepcopy(stock.to(device)))
+    x = torch.randn(3, 8, device=device, dtype=dtype)
+    with torch.autocast(device, torch.bfloat16):
+        torch.testing.assert_close(patched.norm(x), stock.norm(x))
+
+
+def test_a_tower_of_fixed_resolution_calls_our_attention(device):
+    stock, patched = (
+        model.model.vision_tower for model in stock_and_patched("gemma3", device, torch.bfloat16)
+    )
+    pixels = tiny_models.batch("gemma3", device, torch.bfloat16)["pixel_values"]
+    with OpNames() as seen:
+        ours = patched(pixels).last_hidden_state.float()
+    assert (ours - (theirs := stock(pixels).last_hidden_state.float())).norm() < 0.02 * theirs.norm()
+    assert seen.counts["mmops::_varlen_attention"] >= 2

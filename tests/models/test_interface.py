@@ -79,7 +79,7 @@ def test_a_second_call_applies_its_own_arguments():
         return {name.removeprefix("mmops::") for name in seen.names if name.startswith("mmops::")}
 
     patch(model, only=["norm"])
-    assert ops() == {"rms_norm"}
+    assert ops() == {"rms_norm", "add_rms_norm", "layer_norm", "add_layer_norm"}
     patch(model, skip=["norm", "positions"], **BOTH)
     assert {"unpad", "rotary"} <= ops() and not {"rms_norm", "mrope_positions"} & ops()
     patch(model)

@@ -389,14 +389,10 @@ with_a_sliding_window = tiny("qwen2_vl", use_sliding_window=True, sliding_window
 @pytest.mark.parametrize(
     ("build", "option", "reason"),
     [
-        (of_type("qwen3_5"), "skip_padding", "linear attention"),
-        (of_type("lfm2_vl"), "skip_padding", "convolutions over the sequence"),
-        (of_type("llama4"), "skip_padding", "chunked attention"),
-        (of_type("paligemma"), "skip_padding", "bidirectional spans"),
+        (of_type("glm5_next"), "skip_padding", "layers of deepseek sparse attention"),
+        (of_type("pi0"), "skip_padding", "masks itself, and reads them"),
         (of_type("mllama"), "skip_padding", "cross_attention"),
-        (tiny("gemma3"), "skip_padding", "bidirectional spans of images"),
         (tiny("qwen3_vl", rope_parameters=DYNAMIC_ROPE), "skip_padding", "depend on the padded length"),
-        (with_a_sliding_window, "skip_padding", "sliding-window attention"),
         (with_a_layer_that_goes_by_its_index, "skip_padding", "something other than attention mixes its tokens"),
         (with_its_own_loss, "skip_logits", "a loss function of its own"),
         (lambda: tiny("qwen3_vl")().model.visual, "skip_logits", "no module for which that is known to be right"),
@@ -629,7 +625,7 @@ def test_a_model_of_236_billion_parameters_on_the_meta_device():
     patch(model, skip_padding=True, skip_logits=True)
     found = report(model)
     assert not any(found.left.values())
-    assert [len(found.patched[kind]) for kind in ("experts", "norm", "rotary")] == [94, 377, 121]
+    assert [len(found.patched[kind]) for kind in ("experts", "norm", "rotary")] == [94, 435, 121]
     assert len(runner._OUTCOMES) < 20  # once for each sort of module
 
 

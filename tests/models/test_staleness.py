@@ -86,7 +86,7 @@ def test_a_part_that_is_put_in_after_the_patch(change, device):
         with_patch(lm.model(device=device)),
         lm.batch([[1] * 6 + [0] * 3, [0] * 2 + [1] * 4 + [0] * 3], device),
     )
-    assert assert_same_step(*models, inputs)
+    assert assert_same_step(*models, inputs), reasons(models[1])
     for model in models:
         CHANGES[change](model)
     assert not assert_same_step(*models, inputs)

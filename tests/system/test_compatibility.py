@@ -85,6 +85,13 @@ def test_an_exported_backward(name):
     torch.testing.assert_close(program(*data_of(stored["args"])), [*stored["results"], *stored["gradients"]])
 
 
+# A format 2 pickle holds each module's own patches. These classes have gained a kind since, and load without it.
+GAINED_SINCE = {
+    "format2": {"LayerNorm", "CLIPAttention", "SiglipAttention", "Gemma3Attention", "Gemma3TextModel"}
+    | {f"{model}VisionAttention" for model in ("Idefics3", "InternVL", "SmolVLM")}
+}
+
+
 @pytest.mark.skipif(
     not transformers.__version__.startswith("5.17."), reason="a model's pickle needs the release that made it"
 )
@@ -96,9 +103,12 @@ def test_a_pickled_model(path):
     model.to_empty(device="cpu").tie_weights()
     for ours, theirs in zip(*([*m.parameters(), *m.buffers()] for m in (model, stock)), strict=True):
         ours.detach().copy_(theirs)
-    assert report(model).patched == report(fresh).patched
+    ours, today = report(model).patched, report(fresh).patched
+    differing = {stock.get_submodule(part) for kind in today for part in {*ours[kind]} ^ {*today[kind]}}
+    assert {type(part).__name__ for part in differing} <= GAINED_SINCE.get(path.parent.name, set())
     again = pickle.loads(pickle.dumps(model))  # in today's format
-    assert patch(again, skip_padding=bool(has_options), skip_logits=bool(has_options)) == []
+    assert report(again).patched == ours
+    patch(again, skip_padding=bool(has_options), skip_logits=bool(has_options))
     assert tiny_models.state_of(again) == tiny_models.state_of(fresh)
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     tiny_models.assert_same_step(fresh if has_options else stock, model, tiny_models.batch(name, "cpu"))

@@ -11,10 +11,20 @@ from torch_mmops.transformers import registry
 from torch_mmops.transformers.core import guards, hub, modules, subclasses, wrappers
 from torch_mmops.transformers.core.patch import KINDS, Foreign, Found, Patch, Unfit
 from torch_mmops.transformers.heads import loss
-from torch_mmops.transformers.layers import activations, gated_mlp, gelu_mlp, hub_defaults, norms, rotary
+from torch_mmops.transformers.layers import (
+    activations,
+    gated_mlp,
+    gelu_mlp,
+    hub_defaults,
+    layer_norms,
+    norms,
+    residuals,
+    rotary,
+)
 from torch_mmops.transformers.moe import choice, dense_experts, ernie, experts
 from torch_mmops.transformers.multimodal import (
     faults,
+    fixed_towers,
     masked_towers,
     merge,
     patch_embedding,
@@ -25,16 +35,16 @@ from torch_mmops.transformers.multimodal import (
     towers,
 )
 from torch_mmops.transformers.proof import runner
-from torch_mmops.transformers.sequences import decoders, readers
+from torch_mmops.transformers.sequences import decoders, readers, spans
 
 # Each has a `KIND`, and a `recognise(module)` that returns `Found`. Of the patches that wrap one method, the
 # later one here is the outer.
 RECOGNISERS: list[Any] = [
     loss,  # the innermost, since what it calls is given a proxy of the model
     *(merge, experts, dense_experts, ernie),
-    *(norms, rotary, gated_mlp, gelu_mlp, activations),
-    *(tower_attention, masked_towers, patch_embedding, pixel_shuffle, towers, positions),
-    *(decoders, readers, sizes),
+    *(norms, layer_norms, residuals, rotary, gated_mlp, gelu_mlp, activations),
+    *(tower_attention, masked_towers, fixed_towers, patch_embedding, pixel_shuffle, towers, positions),
+    *(decoders, spans, readers, sizes),
 ]
 # Each has a `helpers(model, inside)`, which yields the patches that a model needs because of what is in it.
 _HELPERS: list[Any] = [faults, choice, hub_defaults]

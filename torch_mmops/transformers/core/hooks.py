@@ -75,6 +75,11 @@ def _has_global(module: nn.Module) -> bool:
     return bool(torch_module._has_any_global_hook()) and IS_TWIN not in module.__dict__
 
 
+def is_watched(module: nn.Module) -> bool:
+    """Whether any hook at all runs when the module is called."""
+    return has_any(module) or _has_global(module)
+
+
 def can_be_skipped(activation: nn.Module) -> bool:
     """Whether we may do the work of a module that has no weights, and not call it.
 
@@ -91,7 +96,7 @@ def is_plain_linear(module: Any) -> bool:
     """Whether a call is `F.linear` of ordinary tensors and nothing else, so that we may use its weights."""
     return (
         type(module) is nn.Linear
-        and not (has_any(module) or _has_global(module))
+        and not is_watched(module)
         and guards.all_hold(_STOCK_LINEAR)
         and type(modules.tensor(module, "weight")) in (nn.Parameter, Tensor)
     )

@@ -89,10 +89,10 @@ def tensors(module: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def tensor(module: nn.Module, name: str) -> Tensor:
+def tensor(module: nn.Module, name: str) -> Any:
     """Returns `getattr(module, name)`, and is several times as quick for a parameter."""
-    found = module._parameters.get(name) if name not in module.__dict__ else None
-    return getattr(module, name) if found is None else found
+    is_parameter = name in module._parameters and name not in module.__dict__
+    return module._parameters.get(name) if is_parameter else getattr(module, name)
 
 
 def shape_of(weight: Tensor) -> tuple[int, ...]:

@@ -60,7 +60,7 @@ class Patch:
     edits: Mapping[str, Edit] = field(default_factory=dict)
     """Changes to the syntax trees of methods, by name. Each returns the globals that the new code needs."""
     special_methods: Mapping[str, Method] = field(default_factory=dict)
-    """Methods such as `__reduce_ex__`, which the class gets as they are, whatever the guards and the mode."""
+    """Methods that stock does not call. The class gets them as they are, whatever the guards and mode."""
     attributes: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
     """Attributes to set on the module while it has the patch, each as a function of the module."""
 

@@ -64,10 +64,24 @@ def _forward(form: Form, stock: Method, norm: Any, /, *args: Any, **kwargs: Any)
     return mm.gated_activation(args[1].to(out.dtype).expand_as(out), out, form.gate) if form.gate else out
 
 
+def _of_sum(form: Form, norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Returns the norm of `x + residual` and that sum, or None if the call needs more than one op."""
+    weight = modules.tensor(norm, form.weight) if form.weight else None
+    if form.gate or (weight is not None and (weight.dtype != x.dtype or modules.is_distributed(weight))):
+        return None
+    if not settings.are_unchanged(norm, form.settings):
+        return None
+    return mm.add_rms_norm(x, residual, weight, getattr(norm, form.eps), form.offset)
+
+
 @recipe
 def rms_norm(form: Form) -> Patch:
     return Patch(
-        KIND, wraps={"forward": partial(_forward, form)}, modes=modes.ALL_BUT_SMALL, replaces=("forward",)
+        KIND,
+        wraps={"forward": partial(_forward, form)},
+        special_methods={"_mmops_of_sum": partial(_of_sum, form)},
+        modes=modes.ALL_BUT_SMALL,
+        replaces=("forward",),
     )
 
 

@@ -32,17 +32,9 @@ class Form(NamedTuple):
     """The arguments that may stay on the host."""
 
 
-def _patched_part(model: Any, name: str | None, recipe: Method) -> Any:
-    """Returns that part if it runs such a patch, and no user's hook sees its arguments first."""
-    outer = model._modules.get(name)
-    if outer is None or not is_in_force(part := modules.unwrapped(outer), recipe):
-        return None
-    return None if hooks.first_users_hook([outer, part]) else part
-
-
 def _grids_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, Tensor]:
     grids = {name: kwargs[name] for name in form.grids if getattr(kwargs.get(name), "is_cuda", False)}
-    if not grids or _patched_part(model, form.tower, towers.positions) is None:
+    if not grids or structure.patched_part(model, form.tower, towers.positions) is None:
         return {}
     return {} if hasattr(model, positions.METHOD) and not is_in_force(model, positions.rope_index) else grids
 
@@ -52,7 +44,7 @@ def _request(form: Form, model: Any, kwargs: dict[str, Any]) -> Request | None:
     mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
     if not isinstance(mask, Tensor) or ids is None or mask.shape != ids.shape:
         return None
-    if (decoder := _patched_part(model, form.decoder, padding.unpadded)) is None:
+    if (decoder := structure.patched_part(model, form.decoder, padding.unpadded)) is None:
         return None
     if mask.is_inference() and hooks.first_users_hook(modules.parts_of(model, leaving_out=decoder)):
         return None  # no note could tell if that hook wrote to the mask
@@ -74,7 +66,7 @@ def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any
         ]
         kwargs.update(zip(grids, read, strict=False))
         if request:
-            kwargs["attention_mask"] = notes.attach(kwargs["attention_mask"], request.plan(read[-1]))
+            kwargs["attention_mask"] = notes.attach(kwargs["attention_mask"], request.batch(read[-1]))
     return stock(model, *args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from torch_mmops.transformers.core import counts, modes, modules, notes, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.proof import probe, runner, stubs, twins
 from torch_mmops.transformers.sequences import attention, kernels
-from torch_mmops.transformers.sequences.layout import Sequences
+from torch_mmops.transformers.sequences.layout import BIDIRECTIONAL, Sequences
 
 KIND = "vision"
 
@@ -33,7 +33,7 @@ def _attend_by_offsets(
         longest = notes.read(offsets) or int(offsets.diff().max())
     else:
         longest = q.shape[2] if options["max_length_q"] is None else options["max_length_q"]
-    return kernels.attend(q, k, v, Sequences(offsets.int(), longest, is_causal=False), options), None
+    return kernels.attend(q, k, v, Sequences(offsets, longest, BIDIRECTIONAL), options.get("scaling")), None
 
 
 def _forward(edited: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:

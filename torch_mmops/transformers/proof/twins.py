@@ -133,3 +133,10 @@ def shrink_vocabulary(model: Any) -> None:
     for sized in filter(None, (model, *configs)):
         if "vocab_size" in vars(sized):
             sized.vocab_size = TOKENS
+
+
+def shrink_windows(config: PreTrainedConfig, size: int) -> None:
+    """Gives a twin's config windows and chunks that a probe's few tokens go past, if it has any."""
+    for name in "sliding_window", "attention_chunk_size", "local_attention":
+        if type(vars(config).get(name)) is int and vars(config)[name]:
+            vars(config)[name] = size

@@ -1,6 +1,5 @@
 """The patch that lets an attention module take `Sequences` as its mask, and when it may be given one."""
 
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -14,9 +13,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from torch_mmops.transformers.core import guards, hooks, modules, source
+from torch_mmops.transformers.core import guards, modes, modules, source
 from torch_mmops.transformers.core.patch import Method, Patch, Unfit, recipe
-from torch_mmops.transformers.core.subclasses import by_name, is_in_force
+from torch_mmops.transformers.core.subclasses import by_name
 from torch_mmops.transformers.sequences import caches, kernels
 from torch_mmops.transformers.sequences.layout import Sequences
 
@@ -67,17 +66,38 @@ class Registry:
         return partial(self.wrapper, self.stock[name])
 
 
+def _check_options(options: dict[str, Any], is_sdpa: bool) -> None:
+    """Raises `Unfit` if stock's attention would do more than ours. "sdpa" ignores most options."""
+    if options.get("dropout"):
+        raise Unfit("its attention has dropout")
+    for name in ("position_bias",) if is_sdpa else ("position_bias", "sliding_window", "softcap", "s_aux"):
+        if options.get(name) is not None:
+            advice = ', which we serve only under "sdpa"' if name == "sliding_window" else ""
+            raise Unfit(f"its attention has a {name}{advice}")
+
+
+def _sees_whole_rows(module: Any, q: Tensor, k: Tensor, options: dict[str, Any]) -> bool:
+    """Whether a call with no mask is bidirectional self-attention, in a dtype for which our op is quick."""
+    is_causal = options.get("is_causal")
+    if (getattr(module, "is_causal", True) if is_causal is None else is_causal) or q.shape[2] != k.shape[2]:
+        return False
+    is_quick = q.numel() > 0 and (q.is_cpu or (q.element_size() == 2 and q.shape[-1] <= 256))
+    return is_quick and q.shape[0] == k.shape[0] and modes.current(sees_capture=False) == modes.EAGER
+
+
 def _attend(
     stock: Method, module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     if isinstance(attention_mask, Sequences):
-        if options.get("dropout"):
-            raise Unfit("its attention has dropout")
-        return kernels.attend(q, k, v, attention_mask, options), None
-    # In decoding, each step has a new shape, for which the default kernel would be planned anew.
-    is_decoding = attention_mask is None and q.shape[2] == 1 and not options.get("dropout")
-    if is_decoding and _calls_torchs(stock) and q.dtype == v.dtype and kernels.fits_flash(q, v):
-        return kernels.attend_one_token(q, k, v, options.get("scaling")), None
+        _check_options(options, is_sdpa=stock is sdpa_attention_forward)
+        return kernels.attend(q, k, v, attention_mask, options.get("scaling")), None
+    # For each new shape, as at each step of decoding, torch would plan its default kernel anew.
+    is_plain = attention_mask is None and not options.get("dropout") and options.get("position_bias") is None
+    if is_plain and _calls_torchs(stock) and q.dtype == v.dtype:
+        if q.shape[2] == 1 and kernels.fits_flash(q, v):
+            return kernels.attend_by_flash(q, k, v, options.get("scaling")), None
+        if _sees_whole_rows(module, q, k, options):
+            return kernels.attend_within_rows(q, k, v, options.get("scaling")), None
     return stock(module, q, k, v, attention_mask, **options)
 
 
@@ -88,9 +108,12 @@ def _forward(stock: Method, attention: Any, /, *args: Any, **kwargs: Any) -> Any
         return stock(attention, *args, **kwargs)
     for name, value in kwargs.items():
         if isinstance(value, Cache):
-            kwargs[name] = caches.Prefill(value, mask.slots)
+            kwargs[name] = caches.Prefill(value, mask.padding and mask.padding.slots)
     if args:
-        args = tuple(caches.Prefill(arg, mask.slots) if isinstance(arg, Cache) else arg for arg in args)
+        args = tuple(
+            caches.Prefill(arg, mask.padding and mask.padding.slots) if isinstance(arg, Cache) else arg
+            for arg in args
+        )
     return stock(attention, *args, **kwargs)
 
 
@@ -108,57 +131,3 @@ def drops_out(attention: Any) -> bool:
     state = attention.__dict__
     rate = state.get("attention_dropout") or state.get("dropout")
     return attention.training and isinstance(rate, float) and rate > 0
-
-
-def stack_of(model: nn.Module) -> tuple[str, str]:
-    """Returns the path of a model's list of layers, and the name of the attention in each layer."""
-
-    def names_in(layer: nn.Module) -> list[str]:
-        parts = modules.children(modules.unwrapped(layer))
-        return [name for name, part in parts.items() if is_attention(modules.unwrapped(part))]
-
-    lists = {path: part for path, part in model.named_modules() if isinstance(part, nn.ModuleList)}
-    stacks = {(path, name) for path, layers in lists.items() for layer in layers for name in names_in(layer)}
-    if len(stacks) != 1:
-        raise Unfit("its layers do not each have one attention from transformers' registry")
-    (stack,) = stacks
-    if not all(map(names_in, lists[stack[0]])):
-        raise Unfit("some of its layers have no attention")
-    if set(filter(is_attention, model.modules())) - set(in_stack(model, stack)):
-        raise Unfit("it has attention outside its layers")
-    return stack
-
-
-def in_stack(model: nn.Module, stack: tuple[str, str]) -> list[Any]:
-    """Returns the attention of each layer, without its wrappers. A layer that has none gives None."""
-    layers = [
-        layer for outer in model.get_submodule(stack[0]).children() for layer in modules.all_unwrapped(outer)
-    ]
-    parts = [layer._modules.get(stack[1]) for layer in layers]
-    return [
-        found for part in parts for found in (modules.all_unwrapped(part) if part is not None else [None])
-    ]
-
-
-def obstacle(attentions: Iterable[Any], is_causal: bool) -> str | None:
-    """Returns the reason why one of these attention modules cannot take `Sequences` now, if there is one."""
-    for module in attentions:
-        if not is_in_force(module, over_sequences):
-            return "an attention is not patched, or its code has changed: call `patch` again"
-        state = module.__dict__
-        if state.get("sliding_window") is not None or getattr(module, "is_causal", True) != is_causal:
-            return "an attention has a window, or its causality has been changed"
-        if drops_out(module):
-            return "its attention has dropout: set `attention_dropout` to 0"
-    return None
-
-
-def hook_that_sees_the_mask(model: nn.Module, stack: tuple[str, str]) -> str | None:
-    """Returns the reason to keep stock's mask if a user's hook is on a layer or on its attention."""
-    parts = [*model.get_submodule(stack[0]).children()]
-    for part in parts:  # the list grows as the loop finds more
-        if modules.is_wrapper(part):
-            parts += part.children()
-        elif (attention := part._modules.get(stack[1])) is not None:
-            parts.append(attention)
-    return f"{hook} would see its mask: remove the hook" if (hook := hooks.first_users_hook(parts)) else None

@@ -54,11 +54,14 @@ def _first_state(keys: torch.dtype, values: torch.dtype, device: torch.device) -
 class Prefill:
     """Stands in for an empty cache during attention, and fills that with its padding in place.
 
-    `slots` is as in `Sequences`.
+    `slots` is as in `Padding`.
     """
 
     def __init__(self, cache: Any, slots: Tensor | None) -> None:
         self.cache, self.slots = cache, slots
+
+    def get_seq_length(self, *args: Any, **kwargs: Any) -> Any:
+        return self.cache.get_seq_length(*args, **kwargs)
 
     def _as_stored(self, states: Tensor) -> Tensor:
         """Returns the states as a contiguous `[B, heads, S, D]`, in one pass."""

@@ -1,38 +1,54 @@
 """Recognising the language models that can run on sequences which lie end to end.
 
-Attention must be all that mixes their tokens, and `position_ids` all that says where a token is.
+Attention and recurrences must be all that mixes their tokens, and `position_ids` all that says where a token
+is.
 """
 
+import dataclasses
+import inspect
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import Cache
 
 from torch_mmops.transformers.core import guards, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, Unfit, recipe
+from torch_mmops.transformers.core.subclasses import is_in_force
 from torch_mmops.transformers.layers import rotary
 from torch_mmops.transformers.proof import probe, purity, runner, signatures, stubs, tokenwise, twins
-from torch_mmops.transformers.sequences import attention, packing, padding, structure
-from torch_mmops.transformers.sequences.layout import MisplacedSequences
+from torch_mmops.transformers.sequences import (
+    attention,
+    masks,
+    packing,
+    padding,
+    places,
+    recurrences,
+    stacks,
+    structure,
+)
+from torch_mmops.transformers.sequences.layout import MisplacedSequences, Pattern, Sequences
 
 KIND = padding.KIND
 
 _WHAT = "a language model without its padding"
+_WINDOW = 4  # of a twin
+_PATTERNS = "_mmops_patterns"  # an attribute of a twin
 _ARGUMENTS = {
     *padding.BY_TOKEN,
     *("attention_mask", "position_ids", "past_key_values", "cache", "use_cache", "deepstack_visual_embeds"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
 }
-_LAYERS = {
-    "sliding_attention": "sliding-window attention",
-    "chunked_attention": "chunked attention",
-    "linear_attention": "linear attention",
-    "conv": "convolutions over the sequence",
+_OUTPUTS = {
+    *padding.OUTPUTS_BY_TOKEN,
+    *("past_key_values", "cache", "attentions", "cross_attentions", "rope_deltas"),
 }
+_SORTS_OF_LAYER = {"full_attention", "sliding_attention", "chunked_attention", "linear_attention", "conv"}
 # Their norms, MLPs and experts work token by token, and need a GPU.
 _KERNEL_LIBRARIES = "liger_kernel", "apex", "flash_attn", "transformer_engine", "unsloth"
 
@@ -40,21 +56,21 @@ _KERNEL_LIBRARIES = "liger_kernel", "apex", "flash_attn", "transformer_engine", 
 def _check_structure(model: Any) -> None:
     """Looks for what a short probe would not show, or could not name."""
     config, own = model.config, modules.own_class(model)
-    has_window = getattr(config, "sliding_window", None) is not None
-    for kind in getattr(config, "layer_types", None) or ["sliding_attention"] * has_window:
-        if kind != "full_attention":
-            raise Unfit(f"it has layers of {_LAYERS.get(kind, kind.replace('_', ' '))}")
-    if not getattr(config, "is_causal", True):
-        raise Unfit("its attention is not causal")
+    if others := set(getattr(config, "layer_types", None) or ()) - _SORTS_OF_LAYER:
+        raise Unfit(f"it has layers of {min(others).replace('_', ' ')}")
     for module in model.modules():
         if re.search("dynamic|longrope", str(vars(module).get("rope_type"))):
             raise Unfit("its rotary frequencies depend on the padded length")
-        if isinstance(module, nn.Conv1d):
-            raise Unfit(f"it has layers of {_LAYERS['conv']}")
-    if packing.CAUSAL_MASK not in source.names_in(own.forward):
-        raise Unfit(f"its forward does not call {packing.CAUSAL_MASK}")
+    if source.names_in(own.forward).isdisjoint(masks.SQUARE):
+        raise Unfit("its forward does not call transformers' functions for its masks")
     if unknown := set(source.method_parameters(own)) - _ARGUMENTS:
         raise Unfit(f"it takes {min(unknown)}, which we cannot unpad")
+
+
+def _check_outputs(twin: Any) -> None:
+    outputs = twin(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False, return_dict=True)
+    if unknown := {field.name for field in dataclasses.fields(outputs)} - _OUTPUTS:
+        raise Unfit(f"it returns {min(unknown)}, which we cannot pad again")
 
 
 def _check_parts_without_a_twin(parts: list[Any]) -> None:
@@ -70,6 +86,12 @@ def _check_parts_without_a_twin(parts: list[Any]) -> None:
 def _without_rotary(function: str) -> Patch:
     """For a twin whose rotary embedding is another tool's kernel. It works token by token."""
     return Patch(None, calls={function: lambda stock: lambda q, k, *args, **kwargs: (q, k)})
+
+
+@recipe
+def _in_plain_pytorch(function: str) -> Patch:
+    """For a twin whose function transformers would replace with a kernel of `flash-linear-attention`, say."""
+    return Patch(None, calls={function: source.innermost})
 
 
 def _twin(model: nn.Module) -> tuple[Any, list[tuple[nn.Module, Patch]]]:
@@ -89,98 +111,131 @@ def _twin(model: nn.Module) -> tuple[Any, list[tuple[nn.Module, Patch]]]:
         for _, name, function in rotary.functions_of(type(module)):
             if guards.is_in(next(guards.authors(function)), _KERNEL_LIBRARIES):
                 needed.append((module, _without_rotary(name)))
+    for module in filter(recurrences.takes_a_mask, twin.modules()):
+        for _, name, function in source.globals_of(type(module).forward):
+            if callable(function) and "implementation" in _closure_of(function):
+                needed.append((module, _in_plain_pytorch(name)))
     return twin, needed
 
 
-def _trials(twin: Any) -> Iterator[probe.Trial]:
-    mask = torch.tensor([[0, 0, 1, 1, 0, 1], [1, 1, 1, 1, 1, 0]]).bool()
-    ids, weights = torch.randint(twins.TOKENS, mask.shape), [twin.get_input_embeddings().weight]
-
-    def results(is_compared: Tensor, **arguments: Any) -> list[Tensor]:
-        out = twin(input_ids=ids, **arguments)
-        caches: list[Any] = [value for value in out.values() if isinstance(value, Cache)]
-        held = [part for cache in caches for part in (cache.layers[0].keys, cache.layers[0].values)]
-        return [tensor[is_compared] for tensor in (out[0], *(part.transpose(1, 2) for part in held))]
-
-    def trial(implementation: str, is_compared: Tensor, **arguments: Any) -> list[Tensor]:
-        twin.config._attn_implementation_internal = implementation
-        return probe.observe(partial(results, is_compared, **arguments), weights=weights)
-
-    with_pad, on_the_right = (
-        mask.index_fill(1, torch.tensor(1), True),
-        mask.index_fill(1, torch.tensor(0), True),
-    )
-    # A model's own "eager" attention may do more than the others.
-    yield partial(trial, "eager", on_the_right, attention_mask=on_the_right, use_cache=False)
-    yield partial(
-        trial, "sdpa", with_pad, attention_mask=mask, position_ids=3 * mask.cumsum(1), use_cache=True
-    )
-    yield partial(_in_training, twin, partial(trial, "sdpa", mask, attention_mask=mask, use_cache=False))
-    packed = torch.tensor([[0, 1, 0, 1, 2, 3]])
-    yield partial(trial, "sdpa", torch.ones_like(mask), position_ids=packed, use_cache=False)
+def _closure_of(function: Any) -> tuple[str, ...]:
+    """Returns the free variables of a function's outermost decorator, past the Hub's module."""
+    if isinstance(function, nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    return getattr(getattr(function, "__code__", None), "co_freevars", ())
 
 
-def _in_training(twin: nn.Module, trial: probe.Trial) -> list[Tensor]:
-    with probe.WithoutNoise():
-        twin.train()
-        results = trial()
-    twin.eval()
-    return results
+def _trials(twin: Any, is_sdpa: bool) -> Iterator[probe.Trial]:
+    at_the_ends = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 1, 0]]).bool()
+    with_a_hole = torch.tensor([[1, 1, 0, 1, 1, 1, 0, 1], [1, 1, 1, 1, 1, 0, 0, 0]]).bool()
+    ids, weights = torch.randint(twins.TOKENS, at_the_ends.shape), [twin.get_input_embeddings().weight]
+    form = packing.Form.of(twin)
+
+    def trial(
+        mask: Tensor | None, implementation: str = "sdpa", is_training: bool = False, **arguments: Any
+    ) -> Any:
+        twin.train(is_training).config._attn_implementation_internal = implementation
+        is_compared = torch.ones_like(at_the_ends) if mask is None else mask.clone()
+        is_compared[:, 1] |= form.is_causal  # the last pad on the left
+        call = partial(twin, input_ids=ids, attention_mask=mask, use_cache=False, **arguments)
+        with probe.WithoutNoise() if is_training else nullcontext():
+            return probe.observe(lambda: call()[0][is_compared], weights=weights)
+
+    @torch.no_grad()
+    def next_token() -> list[Tensor]:
+        """Shows what a prefill has left in the cache."""
+        twin.eval().config._attn_implementation_internal = "sdpa"
+        outputs = twin(input_ids=ids, attention_mask=at_the_ends, use_cache=True)
+        held = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
+        mask = F.pad(at_the_ends, (0, 1), value=True)
+        return [twin(input_ids=ids[:, :1], attention_mask=mask, use_cache=True, **held)[0]] if held else []
+
+    yield partial(trial, at_the_ends)
+    yield partial(trial, at_the_ends, is_training=True)
+    yield partial(trial, with_a_hole, position_ids=3 * with_a_hole.cumsum(1))
+    yield next_token
+    if not is_sdpa:  # a model's own "eager" attention may do more, and its FlashAttention then does too
+        yield partial(trial, with_a_hole, "eager")
+    if all(map(attention.is_attention, form.stack.mixers_in(twin))):  # stock's states cross packed samples
+        yield partial(trial, None, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]]))
 
 
-def _without_indices(forward: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs `forward` with `arange` banned: an index along the sequence may matter only in long rows."""
-    with purity.OpFilter(_WHAT, banned={"arange"}):
-        return forward(*args, **kwargs)
+def _watched(patterns: set[Pattern], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Calls a twin's layer, and notes the pattern of its mask.
+
+    Without padding, attention may not number the tokens, though the probe's rows might be too short to show
+    it.
+    """
+    given = [value for value in (*args, *kwargs.values()) if isinstance(value, Sequences) and value.padding]
+    patterns.update(sequences.pattern for sequences in given if sequences.pattern)
+    has_recurrence = any(is_in_force(part, recurrences.row_by_row) for part in layer.children())
+    with purity.OpFilter(_WHAT, banned={"arange"} if given and not has_recurrence else ()):
+        return layer.forward(*args, **kwargs)
 
 
-def _prove_nothing(model: Any, parts: list[Any]) -> None:
-    """The `Prover` that a twin gets. It does nothing, or the proof would start another."""
+def _prove_twin(twin: Any, parts: list[Any]) -> frozenset[Pattern]:
+    """The `Prover` of a twin: the patterns that its layers have been given so far."""
+    return frozenset(vars(twin)[_PATTERNS])
 
 
-def _probe(model: nn.Module, parts: list[Any]) -> None:
+def _probe(model: Any, parts: list[Any]) -> frozenset[Pattern]:
     _check_structure(model)
     modules.find_whole_shapes(model)
     _check_parts_without_a_twin(parts)
     twin, needed = _twin(model)
-    form = packing.Form.of(twin)
-    for layer in twin.get_submodule(form.stack[0]):
-        layer._compiled_call_impl = partial(_without_indices, layer._compiled_call_impl)
+    twins.shrink_windows(twin.config, _WINDOW)
+    form, patterns = packing.Form.of(twin), set[Pattern]()
+    for layer in form.stack.layers_in(twin):
+        layer._compiled_call_impl = partial(_watched, patterns, layer)
     with probe.patched(needed):
-        expected = probe.Expected(list(_trials(twin)), probe.LOOSE)
-        with probe.patched(_patches(twin, form, _prove_nothing)):
-            if reason := attention.obstacle(attention.in_stack(twin, form.stack), is_causal=True):
+        _check_outputs(twin)
+        expected = probe.Expected(
+            list(_trials(twin, model.config._attn_implementation == "sdpa")), probe.LOOSE
+        )
+        with probe.patched(_patches(twin, form, _prove_twin)):
+            if reason := stacks.obstacle(form.stack.mixers_in(twin), None):
                 raise Unfit(reason)
             try:
+                vars(twin)[_PATTERNS] = patterns
+                expected.trials[0]()  # which finds the patterns
                 if not expected.is_met():
                     raise Unfit("something other than attention mixes its tokens, or tells their places")
             except (AttributeError, TypeError, MisplacedSequences):
                 raise Unfit("it uses its mask or its cache outside attention") from None
+    if not model._supports_sdpa and any(pattern.counts_places for pattern in patterns):
+        raise Unfit('it has windows, which we serve only under "sdpa", and it does not support that')
+    return frozenset(patterns)
 
 
-def _prove(model: nn.Module, parts: list[Any]) -> None:
+def _prove(model: Any, parts: list[Any]) -> frozenset[Pattern]:
     """The `Prover` of a real model. Each call that drops padding runs it, and mostly finds the proof done."""
-    runner.once((_probe, signatures.of([model, *parts])), partial(_probe, model, parts))
+    key = _probe, signatures.of([model, *parts]), model.config._attn_implementation == "sdpa"
+    return runner.once(key, partial(_probe, model, parts))
 
 
-def _patches(model: nn.Module, form: packing.Form, prove: padding.Prover) -> list[tuple[nn.Module, Patch]]:
-    of_attention = attention.over_sequences(packing.KIND, *packing.NEEDED_BY)
-    patches = [(model, packing.packed(form)), (model, padding.unpadded(form, prove))]
-    return patches + [(part, of_attention) for part in attention.in_stack(model, form.stack)]
+def _patches(
+    model: nn.Module, form: packing.Form, prove: padding.Prover
+) -> Iterator[tuple[nn.Module, Patch]]:
+    yield from ((model, packing.packed(form)), (model, padding.unpadded(form, prove)))
+    for part in form.stack.mixers_in(model):
+        if not attention.is_attention(part):
+            yield part, recurrences.row_by_row()
+            continue
+        yield part, attention.over_sequences(packing.KIND, *packing.NEEDED_BY)
+        if places.numbers_its_tokens(part):
+            yield part, places.padded_columns()
 
 
 def recognise(module: Any) -> Found:
     if structure.is_decoder(module):
         own = modules.own_class(module)
-        guards.check_authors(own, [g for g in source.globals_of(own.forward) if g[1] == packing.CAUSAL_MASK])
+        guards.check_authors(
+            own, [g for g in source.globals_of(own.forward) if g[1] in packing.MASK_FUNCTIONS]
+        )
         guards.check_authors(own, source.reach(own).guards)
         _check_structure(module)
         form = packing.Form.of(module)
-        for cls in set(map(modules.own_class, attention.in_stack(module, form.stack))):
+        for cls in set(map(modules.own_class, form.stack.mixers_in(module))):
             guards.check_authors(cls, source.reach(cls).guards[:1])
         _prove(module, modules.parts_of(module, leaving_out=module.get_input_embeddings()))
         yield from _patches(module, form, _prove)
-    elif structure.makes_masks(module) and any(
-        structure.is_decoder(modules.unwrapped(m)) for m in module.children()
-    ):
-        raise Unfit("it makes its language model's masks itself, as for bidirectional spans of images")

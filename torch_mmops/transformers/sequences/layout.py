@@ -1,6 +1,6 @@
-"""Describing how sequences lie end to end among a batch's tokens."""
+"""Describing how sequences lie end to end among a batch's tokens, and which of their tokens see which."""
 
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,39 @@ _IN_STOCK_CODE = (
     "stock code was given torch_mmops' attention mask. The model was patched, unpatched or changed while "
     "a call of it was running, or between a checkpointed forward and its backward."
 )
+
+
+class MisplacedSequences(RuntimeError):
+    """`Sequences` reached code that takes it for a tensor."""
+
+
+class Pattern(NamedTuple):
+    """Which tokens of a sequence see which, apart from spans."""
+
+    is_causal: bool = True
+    window: int | None = None
+    """A token sees only those that are fewer than this many places away."""
+    chunk: int | None = None
+    """A row is cut into chunks of this many places, from its first token, and no token sees past its own."""
+
+    @property
+    def counts_places(self) -> bool:
+        """Whether it depends on distances, in which stock counts any pads between two tokens."""
+        return self.window is not None or self.chunk is not None
+
+
+BIDIRECTIONAL = Pattern(is_causal=False)
+
+
+class Padding(NamedTuple):
+    """The padded batch from which some sequences were taken. Each tensor is `[B, S]`."""
+
+    mask: Tensor
+    """Stock's attention mask."""
+    is_computed: Tensor
+    """bool: the places whose tokens were taken."""
+    slots: Tensor
+    """The token at each place, or -1."""
 
 
 class Sequences(NamedTuple):
@@ -22,11 +55,14 @@ class Sequences(NamedTuple):
     """int32, `[sequences + 1]`."""
     longest: int
     """At least the longest one's length."""
-    slots: Tensor | None = None
-    """If padding was dropped: `[B, S]`, the token at each place of the padded batch, or -1."""
-    is_causal: bool = True
+    pattern: Pattern | None = None
+    """None until a mask function has chosen one."""
     lengths: list[int] | None = None
     """Their lengths, if the host knows them."""
+    spans: Tensor | None = None
+    """`[tokens]`, as in `varlen_attention`."""
+    padding: Padding | None = None
+    """None if the tokens are still in stock's layout."""
     is_pad: Tensor | None = None
     """bool, `[tokens]`: the pads that were kept. Each is a sequence of its own, and attends to nothing."""
     is_eager: bool = False
@@ -37,14 +73,19 @@ class Sequences(NamedTuple):
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         return cls(offsets.to(device, non_blocking=True), max(lengths), lengths=lengths, **fields)
 
-    def are_rows(self, rows: int, length: int) -> bool:
-        """Whether each row of a batch of this shape is one of them."""
-        return self.offsets.numel() == rows + 1 and (rows == 1 or self.longest <= length)
+    def under(self, pattern: Pattern, row_length: int) -> "Sequences":
+        """Returns these sequences with that pattern. `row_length` is that of the tensors that hold them."""
+        if pattern.chunk is None:
+            return self._replace(pattern=pattern)
+        lengths, start = [], 0
+        for length in self.lengths or ():
+            place = 0 if self.padding else start % row_length  # packed samples share their row's chunks
+            start, end = start + length, place + length
+            cuts = [place, *range(place - place % pattern.chunk + pattern.chunk, end, pattern.chunk), end]
+            lengths += [after - before for before, after in pairwise(cuts)]
+        chunks = Sequences.of_lengths(lengths, self.offsets.device)
+        return self._replace(offsets=chunks.offsets, longest=chunks.longest, lengths=lengths, pattern=pattern)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         raise MisplacedSequences(_IN_STOCK_CODE)
-
-
-class MisplacedSequences(RuntimeError):
-    """`Sequences` reached code that takes it for a tensor."""

@@ -1,7 +1,7 @@
 """The patch that lets a language model hand `Sequences` to its layers, and that keeps packed samples apart.
 
-Stock keeps packed samples apart with a mask of all the tokens squared. The patch passes `_MAYBE_PACKED` where
-the mask is None. Our `create_causal_mask` then looks at the position ids, as stock's does, and returns
+Stock keeps packed samples apart with a mask of all the tokens squared. The patch passes `_MaybePacked` where
+the mask is None. Our mask functions then look at the position ids, as stock's do, and return
 `Sequences`.
 """
 
@@ -11,36 +11,50 @@ from typing import Any, NamedTuple
 from torch_mmops.transformers.core import counts, guards, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Guard, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
-from torch_mmops.transformers.sequences import attention, caches
+from torch_mmops.transformers.sequences import attention, caches, masks, stacks, structure
 from torch_mmops.transformers.sequences.layout import Sequences
+from torch_mmops.transformers.sequences.stacks import Stack
 
 KIND, NEEDED_BY = "positions", ("skip_padding",)
-CAUSAL_MASK = "create_causal_mask"
+MASK_FUNCTIONS = *masks.SQUARE, masks.RECURRENT
 
-_OTHER_MASKS = "create_sliding_window_causal_mask", "create_chunked_causal_mask"
-_OVERLAYS = "or_mask_function", "and_mask_function", "block_sequence_ids"
-_MAYBE_PACKED, _UNUSED_MASK = object(), object()
+
+class _MaybePacked:
+    """Stands in for a mask of None. All of a call's masks share one read of its positions."""
+
+    def __init__(self) -> None:
+        self.is_read = False
+        self.samples: Sequences | None = None
+
+    def read(self, arguments: dict[str, Any]) -> Sequences | None:
+        """Returns the packed samples, if stock would find any: where a position does not follow the last."""
+        positions, embeds = arguments.get("position_ids"), arguments["inputs_embeds"]
+        is_causal = getattr(arguments["config"], "is_causal", True)
+        if not self.is_read and is_causal and positions is not None and caches.cache_in(arguments) is None:
+            self.is_read, rows = True, positions.cpu().expand(len(embeds), -1)
+            starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
+            if len(starts) > len(rows):
+                lengths = starts.diff(append=starts.new_tensor([rows.numel()])).tolist()
+                self.samples = Sequences.of_lengths(lengths, embeds.device)
+        return self.samples
 
 
 class Form(NamedTuple):
-    """What a language model was like when it was proved to use its mask in attention alone."""
+    """What a language model was like when it was proved to use its masks in its mixers alone."""
 
-    stack: tuple[str, str]
-    """The path of its list of layers, and the name of the attention in each."""
+    stack: Stack
     layer_classes: frozenset[type]
     layer_code: tuple[Guard, ...]
     settings: Settings
+    is_causal: bool
 
     @classmethod
     def of(cls, model: Any) -> "Form":
-        stack = attention.stack_of(model)
-        classes = _layer_classes(model, stack)
+        stack = Stack.of(model)
+        classes = set(map(modules.own_class, stack.layers_in(model)))
         code = tuple(guard for layer in sorted(classes, key=repr) for guard in source.reach(layer).guards)
-        return cls(stack, frozenset(classes), code, settings.of(model))
-
-
-def _layer_classes(model: Any, stack: tuple[str, str]) -> set[type]:
-    return {modules.own_class(modules.unwrapped(layer)) for layer in model.get_submodule(stack[0])}
+        is_causal = structure.makes_masks(model) and getattr(model.config, "is_causal", True)
+        return cls(stack, frozenset(classes), code, settings.of(model), is_causal)
 
 
 def obstacle_in_call(model: Any, kwargs: dict[str, Any]) -> str | None:
@@ -50,8 +64,8 @@ def obstacle_in_call(model: Any, kwargs: dict[str, Any]) -> str | None:
         return reason
     if kwargs.get("output_attentions", config.output_attentions):
         return "it asks for `output_attentions`: leave that off"
-    if kwargs.get("is_causal", getattr(config, "is_causal", True)) is False:
-        return "it asks for attention that is not causal"
+    if kwargs.get("is_causal") not in (None, getattr(config, "is_causal", True)):
+        return "it asks for another causality than its config has: set `is_causal` there"
     return None if attention.is_ordinary(config) else attention.REPLACED
 
 
@@ -59,49 +73,39 @@ def obstacle_in_layers(form: Form, model: Any) -> str | None:
     """Returns the reason why the layers cannot be given `Sequences` for tokens in stock's layout, if any."""
     if not settings.are_unchanged(model, form.settings):
         return settings.CHANGED
-    if not (_layer_classes(model, form.stack) <= form.layer_classes and guards.all_hold(form.layer_code)):
+    classes = map(modules.own_class, form.stack.layers_in(model))
+    if not (form.layer_classes.issuperset(classes) and guards.all_hold(form.layer_code)):
         return "its layers have changed since the patch: call `patch` again"
-    reason = attention.obstacle(attention.in_stack(model, form.stack), is_causal=True)
-    return reason or attention.hook_that_sees_the_mask(model, form.stack)
+    # With no padding, stock may make no mask, and its attention then goes by its own `is_causal`.
+    is_causal = form.is_causal and getattr(model.config, "is_causal", True)
+    reason = stacks.obstacle(form.stack.mixers_in(model), is_causal)
+    return reason or form.stack.hook_that_sees_the_mask(model)
 
 
-def _lengths_of_samples(positions: Any, rows: int) -> list[int]:
-    """A sample starts wherever the position does not follow the one before. Reading them takes a sync."""
-    positions = positions.cpu().expand(rows, -1)
-    starts = (positions.diff(prepend=positions[:, :1]) != 1).flatten().nonzero()[:, 0]
-    return starts.diff(append=starts.new_tensor([positions.numel()])).tolist()
-
-
-def _create_causal_mask(names: list[str], stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-    arguments = {**dict(zip(names, args, strict=False)), **kwargs}
-    mask = arguments.pop("attention_mask")
-    is_ours = mask is _MAYBE_PACKED or isinstance(mask, Sequences)
-    if is_ours and any(arguments.get(name) is not None for name in _OVERLAYS):
-        raise Unfit("its mask is not only causal")
-    if isinstance(mask, Sequences):
+def _create_mask(name: str, stock: Method, arguments: dict[str, Any]) -> Any:
+    mask = arguments["attention_mask"]
+    if isinstance(mask, _MaybePacked):
+        is_read_by_stock = "position_ids" in source.parameters(stock) or name == masks.RECURRENT
+        samples = mask.read(arguments) if is_read_by_stock else None
+        if samples is None:  # without the positions, or stock would look at them again
+            unused = ["attention_mask", *["position_ids"] * (mask.is_read and is_read_by_stock)]
+            return stock(**arguments | dict.fromkeys(unused))
+        mask = samples
+    if not isinstance(mask, Sequences):
+        return stock(**arguments)
+    if name == masks.RECURRENT or mask.pattern:  # as stock's do, it leaves a mask that has been made
         return mask
-    if mask is _MAYBE_PACKED:
-        mask, positions, embeds = None, arguments.get("position_ids"), arguments["inputs_embeds"]
-        # Only then does stock look for packed samples.
-        if positions is not None and caches.cache_in(arguments) is None:
-            lengths = _lengths_of_samples(positions, len(embeds))
-            if len(lengths) > len(embeds):
-                return Sequences.of_lengths(lengths, embeds.device)
-            arguments["position_ids"] = None  # or stock would look again
-    return stock(attention_mask=mask, **arguments)
-
-
-def _create_other_mask(names: list[str], stock: Method, /, *args: Any, **kwargs: Any) -> Any:
-    """Some models make a mask for every sort of layer. A layer that used this one would fail the probe."""
-    mask = {**dict(zip(names, args, strict=False)), **kwargs}["attention_mask"]
-    return _UNUSED_MASK if mask is _MAYBE_PACKED or isinstance(mask, Sequences) else stock(*args, **kwargs)
+    wanted = masks.wanted(name, arguments)
+    if wanted.spans is not None:
+        raise Unfit("it makes spans of its own")
+    return mask.under(wanted.pattern, arguments["inputs_embeds"].shape[1])
 
 
 def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args and kwargs.get("attention_mask") is None and attention.is_sdpa(model.config):
         reason = obstacle_in_call(model, kwargs) or obstacle_in_layers(form, model)
         if reason is None:
-            kwargs["attention_mask"] = _MAYBE_PACKED
+            kwargs["attention_mask"] = _MaybePacked()
         elif caches.cache_in(kwargs) is None:  # with one, stock has no square mask either
             counts.record(model, KIND, reason)
     return stock(model, *args, **kwargs)
@@ -109,14 +113,10 @@ def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any
 
 @recipe
 def packed(form: Form) -> Patch:
-    def stand_in(ours: Method) -> Method:
-        return lambda stock: partial(ours, [*source.parameters(stock)], stock)
-
     return Patch(
         KIND,
         wraps={"forward": partial(_forward, form)},
-        calls={CAUSAL_MASK: stand_in(_create_causal_mask)}
-        | dict.fromkeys(_OTHER_MASKS, stand_in(_create_other_mask)),
+        calls=masks.stand_ins(_create_mask, MASK_FUNCTIONS),
         needed_by=NEEDED_BY,
         modes=frozenset({modes.EAGER}),
     )

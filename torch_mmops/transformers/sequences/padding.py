@@ -16,36 +16,45 @@ import torch_mmops as mm
 from torch_mmops.transformers.core import callers, counts, dispatch, hooks, modes, modules, notes
 from torch_mmops.transformers.core.patch import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import by_name, is_in_force
-from torch_mmops.transformers.sequences import attention, caches, packing
-from torch_mmops.transformers.sequences.layout import Sequences
-from torch_mmops.transformers.sequences.plans import Plan, Request
+from torch_mmops.transformers.sequences import attention, caches, masks, packing, plans, stacks
+from torch_mmops.transformers.sequences.layout import Padding, Pattern, Sequences
+from torch_mmops.transformers.sequences.plans import Batch, Plan, Request
 
 KIND = "skip_padding"
 BY_TOKEN = "input_ids", "inputs_embeds", "visual_pos_masks", "moe_mm_token_type_ids"
 """The arguments that have an entry for each token, beside the mask and the positions."""
+OUTPUTS_BY_TOKEN = "last_hidden_state", "hidden_states", "router_logits"
 
-Prover = Callable[[Any, list[Any]], None]
-"""Given a language model and its present parts, raises `Unfit` unless only attention mixes its tokens."""
+Prover = Callable[[Any, list[Any]], frozenset[Pattern]]
+"""Given a language model and its present parts, returns the patterns of its masks.
+
+It raises `Unfit` unless only its mixers mix its tokens.
+"""
 
 
 def _forward(
     form: packing.Form, prove: Prover, stock: Method, model: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     kwargs = by_name(model, args, kwargs)
-    mask, plan = kwargs.get("attention_mask"), _plan(model, kwargs)
-    if isinstance(plan, Plan) and plan.is_computed is not None:
-        reason = _obstacle_in_outputs(plan, model, kwargs) or _obstacle_in_parts(form, prove, model)
-        if reason is None:
-            counts.record(model, KIND)
-            return _without_padding(plan, stock, model, kwargs)
-        plan = reason
-    if isinstance(plan, str):
-        counts.record(model, KIND, plan, warns=plan != caches.DECODING and _may_be_padded(mask))
-        return stock(model, **kwargs)
-    # There is no padding. Stock's FlashAttention takes a mask of ones for none, and looks for packed samples.
-    counts.record(model, KIND)
-    if plan and attention.is_sdpa(model.config) and packing.obstacle_in_layers(form, model) is None:
-        kwargs["attention_mask"] = Sequences.of_lengths(plan.lengths, _tokens(kwargs)[0].device)
+    given = kwargs.get("attention_mask")
+    deferred = masks.deferred_in(given)
+    mask = deferred[0].padding_mask if deferred else given
+    plan, ours = None, None
+    try:
+        batch = None if mask is None else _read(mask, model, kwargs)
+        if batch and batch.mask.all():
+            ours = _whole_rows(batch, form, model, kwargs)
+        elif batch:
+            plan = _plan(batch, deferred, form, prove, model, kwargs)
+    except Unfit as unfit:
+        reason = str(unfit)
+        counts.record(model, KIND, reason, warns=reason != caches.DECODING and _may_be_padded(mask))
+    else:
+        counts.record(model, KIND)
+    if plan:
+        return _without_padding(plan, mask, stock, model, kwargs)
+    if ours is not None or deferred:
+        kwargs["attention_mask"] = masks.with_each(given, lambda each: each.make()) if ours is None else ours
     return stock(model, **kwargs)
 
 
@@ -57,54 +66,92 @@ def _tokens(kwargs: dict[str, Any]) -> list[Tensor]:
     return [kwargs[name] for name in BY_TOKEN if kwargs.get(name) is not None]
 
 
-def _plan(model: Any, kwargs: dict[str, Any]) -> Plan | str | None:
-    """Returns the plan of a call, or the reason to keep its padding, or None if it has no mask."""
-    if (mask := kwargs.get("attention_mask")) is None:
-        return None
+def _read(mask: Any, model: Any, kwargs: dict[str, Any]) -> Batch:
+    """Returns what the host must know of the batch. It raises `Unfit` if the call cannot run on sequences."""
     if reason := packing.obstacle_in_call(model, kwargs):
-        return reason
+        raise Unfit(reason)
     tokens = _tokens(kwargs)
     if not isinstance(mask, Tensor) or {tensor.shape[:2] for tensor in tokens} != {mask.shape}:
-        return "its mask, its tokens and their types are not all `[batch, tokens]`: pass them so"
+        raise Unfit("its mask, its tokens and their types are not all `[batch, tokens]`: pass them so")
     if not is_in_force(model, packing.packed):
-        return dispatch.CODE_CHANGED
-    if (plan := notes.read(mask)) is not None:  # the model round this one has read it with its own sizes
-        return plan
+        raise Unfit(dispatch.CODE_CHANGED)
+    if isinstance(batch := notes.read(mask), Batch):  # the model round this one has read it
+        return batch
     features = kwargs.get("visual_pos_masks")
     request = Request.of(mask.to(tokens[0].device, torch.bool), features, callers.on_the_stack())
-    return request.plan(request.flags.cpu())
+    return request.batch(request.flags.cpu())
+
+
+def _masks_for(sequences: Sequences, given: Any, row_length: int) -> Any:
+    """Returns what to pass as the mask: `sequences`, under the pattern of each mask that was deferred."""
+
+    def under(deferred: masks.Deferred) -> Sequences:
+        pattern, spans, _ = deferred.wanted
+        if spans is not None:
+            spans, padding = spans.to(sequences.offsets.device), sequences.padding
+            spans = (
+                mm.masked_select_rows(spans, padding.is_computed, row_length) if padding else spans.flatten()
+            )
+        return sequences.under(pattern, row_length)._replace(spans=spans)
+
+    return masks.with_each(given, under) if masks.deferred_in(given) else sequences
+
+
+def _whole_rows(batch: Batch, form: packing.Form, model: Any, kwargs: dict[str, Any]) -> Any:
+    """Returns our mask for a batch with no padding, or None if stock's is to be used.
+
+    Stock's FlashAttention takes a mask of ones for none, and then looks for packed samples.
+    """
+    if not attention.is_sdpa(model.config) or packing.obstacle_in_layers(form, model):
+        return None
+    given, (rows, length) = kwargs["attention_mask"], batch.mask.shape
+    plans.check_spans([each.wanted for each in masks.deferred_in(given)], batch.mask)
+    return _masks_for(Sequences.of_lengths([length] * rows, _tokens(kwargs)[0].device), given, length)
 
 
 def _is_eager(model: Any) -> bool:
     return model.config._attn_implementation in ("eager", None)
 
 
-def _obstacle_in_outputs(plan: Plan, model: Any, kwargs: dict[str, Any]) -> str | None:
-    if plan.is_pad is not None and _is_eager(model):
-        return 'under "eager" attention, a pad on the left attends to its whole row: use "sdpa"'
+def _plan(
+    batch: Batch,
+    deferred: list[masks.Deferred],
+    form: packing.Form,
+    prove: Prover,
+    model: Any,
+    kwargs: dict[str, Any],
+) -> Plan:
+    """Returns the plan for a padded batch, or raises `Unfit` if anything would miss the padding."""
     if torch.is_grad_enabled() and kwargs.get("output_hidden_states", model.config.output_hidden_states):
-        return "its hidden states must get their gradients: leave `output_hidden_states` off"
+        raise Unfit("its hidden states must get their gradients: leave `output_hidden_states` off")
     if hooks.has_users_output_hook(model):
-        return f"a hook on its {type(model).__name__} would see the padding: remove the hook"
-    return None
+        raise Unfit(f"a hook on its {type(model).__name__} would see the padding: remove the hook")
+    wanted, is_sdpa = [each.wanted for each in deferred], attention.is_sdpa(model.config)
+    patterns = _patterns_of_parts(form, prove, model) | {each.pattern for each in wanted}
+    if not is_sdpa and (any(p.counts_places for p in patterns) or any(w.spans is not None for w in wanted)):
+        raise Unfit('we serve its windows or spans only under "sdpa": use that')
+    plan = batch.plan(patterns, plans.check_spans(wanted, batch.mask))
+    if plan.is_pad is not None and _is_eager(model):
+        raise Unfit('under "eager" attention, a pad on the left attends to its whole row: use "sdpa"')
+    return plan
 
 
-def _obstacle_in_parts(form: packing.Form, prove: Prover, model: Any) -> str | None:
-    """Looks at every part but the embedding, which gets the padded batch."""
+def _patterns_of_parts(form: packing.Form, prove: Prover, model: Any) -> frozenset[Pattern]:
+    """Checks every part but the embedding, which gets the padded batch."""
     parts = modules.parts_of(model, leaving_out=model.get_input_embeddings())
     if hook := hooks.first_users_hook(parts):
-        return f"{hook} would see the batch as one row: remove the hook"
-    if reason := attention.obstacle(attention.in_stack(model, form.stack), is_causal=True):
-        return reason
+        raise Unfit(f"{hook} would see the batch as one row: remove the hook")
+    # FlashAttention goes by the module's `is_causal`, and the others by the mask.
+    goes_by_mask = _is_eager(model) or attention.is_sdpa(model.config)
+    if reason := stacks.obstacle(form.stack.mixers_in(model), None if goes_by_mask else form.is_causal):
+        raise Unfit(reason)
     try:
-        prove(model, parts)
+        return prove(model, parts)
     except Unfit as unfit:
-        return f"it has changed since the patch, and now {unfit}: undo that change"
-    return None
+        raise Unfit(f"it has changed since the patch, and now {unfit}: undo that change") from None
 
 
-def _without_padding(plan: Plan, stock: Method, model: Any, kwargs: dict[str, Any]) -> Any:
-    assert plan.is_computed is not None
+def _without_padding(plan: Plan, stocks_mask: Any, stock: Method, model: Any, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("inputs_embeds") is None:
         kwargs = kwargs | {
             "input_ids": None,
@@ -112,17 +159,18 @@ def _without_padding(plan: Plan, stock: Method, model: Any, kwargs: dict[str, An
         }
     device, size = kwargs["inputs_embeds"].device, sum(plan.lengths)
     mask = plan.is_computed.to(device, non_blocking=True)
-
-    by_token = {name: kwargs[name].to(device) for name in BY_TOKEN if kwargs.get(name) is not None}
-    row: dict[str, Any] = {name: mm.masked_select_rows(x, mask, size)[None] for name, x in by_token.items()}
-    row["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
-    row["attention_mask"] = Sequences.of_lengths(
+    slots = mm.repad(torch.arange(1, size + 1, dtype=torch.int32, device=device), mask) - 1
+    sequences = Sequences.of_lengths(
         plan.lengths,
         device,
-        slots=mm.repad(torch.arange(1, size + 1, dtype=torch.int32, device=device), mask) - 1,
+        padding=Padding(stocks_mask, mask, slots),
         is_pad=None if plan.is_pad is None else plan.is_pad.to(device, non_blocking=True),
         is_eager=_is_eager(model),
     )
+    by_token = {name: kwargs[name].to(device) for name in BY_TOKEN if kwargs.get(name) is not None}
+    row: dict[str, Any] = {name: mm.masked_select_rows(x, mask, size)[None] for name, x in by_token.items()}
+    row["position_ids"] = _unpad_positions(kwargs.get("position_ids"), mask, size)
+    row["attention_mask"] = _masks_for(sequences, kwargs["attention_mask"], size)
     outputs = stock(model, **kwargs | row | {"return_dict": True})
 
     outputs.last_hidden_state = _repad(outputs.last_hidden_state, mask)

@@ -65,7 +65,7 @@ def _check_router_loss(model: nn.Module) -> None:
                 raise Unfit("the loss of its routers counts the padding")
 
 
-def _twin(model: nn.Module, states: list[Tensor]) -> Any:
+def twin_round(model: nn.Module, states: list[Tensor]) -> Any:
     """Returns a twin that has stubs for its towers, and whose language model returns `states[0]`."""
 
     def keep_embedding(part: nn.Module) -> nn.Module | None:
@@ -105,7 +105,7 @@ def prove(model: nn.Module) -> Rule:
     _check_router_loss(model)
     decoder: Any = next(filter(structure.is_decoder, model.modules()))
     first, other = stubs.draw(2, len(_MASK), len(_MASK[0]), decoder.config.hidden_size)
-    twin = _twin(model, states := [first])
+    twin = twin_round(model, states := [first])
 
     def results(hidden_states: Tensor, is_training: bool, arguments: dict[str, Any]) -> list[Tensor]:
         """What has an entry for each token is compared at real tokens only."""

@@ -53,4 +53,9 @@ def last_token(model: Any, arguments: Mapping[str, Any], mask: Tensor) -> Tensor
     return columns == (columns * (ids.to(mask.device) != pad)).argmax(1, keepdim=True)
 
 
-ALL: tuple[Rule, ...] = nothing, before_labels, at_labels, last_token
+def first_column(model: Any, arguments: Mapping[str, Any], mask: Tensor) -> Tensor | None:
+    """An encoder's classifier reads the first place."""
+    return ~last_columns(mask.shape[1] - 1, mask)
+
+
+ALL: tuple[Rule, ...] = nothing, before_labels, at_labels, last_token, first_column

@@ -1,0 +1,239 @@
+"""`skip_padding` and packed samples under windows, chunks, spans, encoders and recurrences, against stock."""
+
+import copy
+import dataclasses
+import inspect
+import sys
+
+import language_models as lm
+import pytest
+import torch
+import transformers
+from language_models import assert_same_step, reasons, with_patch
+from transformers.modeling_outputs import BaseModelOutputWithPast
+
+from torch_mmops.transformers import patch, report
+
+import every_type
+import tiny_models
+from helpers import OpNames
+
+LINEAR = {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+MODELS = {
+    "mistral": {"sliding_window": 3},
+    "gemma2": {"sliding_window": 3},
+    "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
+    "llama4_text": {
+        **{"attention_chunk_size": 3, "no_rope_layers": [1, 0], "floor_scale": 2, "attn_scale": 1.0},
+        **{"intermediate_size_mlp": 32, "num_local_experts": 2},
+    },
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], **LINEAR},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+RECURRENT = "qwen3_5_text", "lfm2"
+each_model = pytest.mark.parametrize("name", MODELS)
+may_keep_its_padding = pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
+
+
+def models_of(name, device, **options):
+    return with_patch(lm.model(name, device, **MODELS[name]), **options)
+
+
+@each_model
+@pytest.mark.parametrize("padding", ["left", "right", "both", "none"])
+def test_training(name, padding, device):
+    models = models_of(name, device)
+    assert assert_same_step(*models, lm.batch(padding, device) | {"use_cache": False}) == (padding != "none")
+
+
+@each_model
+@may_keep_its_padding
+def test_a_window_counts_the_pads_between_tokens(name, device):
+    mask = [[1, 1, 0, 0, 1, 1, 1, 1, 1], [1] * 7 + [0] * 2]
+    inputs = lm.batch(mask, device) | {"use_cache": False}
+    inputs["labels"][0, 4] = -100
+    assert assert_same_step(*models_of(name, device), inputs) == (name in RECURRENT)
+
+
+@each_model
+def test_generating_past_the_window(name, device):
+    stock, patched = (model.eval() for model in models_of(name, device))
+    inputs = lm.batch("left", device, labels=None) | {"pad_token_id": lm.PAD, "min_new_tokens": 5}
+    inputs |= {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    torch.testing.assert_close(
+        patched.generate(**inputs).logits, stock.generate(**inputs).logits, rtol=1e-3, atol=1e-4
+    )
+    assert report(patched).calls["skip_padding"] == 1
+
+
+def packed(lengths, device):
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(device)
+    return {
+        "input_ids": torch.randint(6, 80, positions.shape).to(device),
+        "position_ids": positions,
+        "use_cache": False,
+    }
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in RECURRENT])
+def test_packed_samples_with_no_option(name, device):
+    stock, patched = models_of(name, device, skip_padding=False)
+    inputs = packed([5, 1, 7], device)
+    with OpNames() as seen:
+        torch.testing.assert_close(patched(**inputs).logits, stock(**inputs).logits, rtol=1e-3, atol=3e-5)
+    assert seen.counts["mmops::_varlen_attention"] == 2
+
+
+@pytest.mark.parametrize("name", RECURRENT)
+@pytest.mark.parametrize("lengths", [[5, 1, 7], [30, 1, 1, 1, 1, 2, 9]], ids=str)
+def test_no_state_crosses_from_one_packed_sample_to_the_next(name, lengths, device):
+    """Stock's does, so the oracle is stock on each sample alone. With no option, the result stays stock's."""
+    stock, patched = models_of(name, device)
+    inputs = packed(lengths, device)
+    alone = torch.cat([stock(ids).logits for ids in inputs["input_ids"].split(lengths, 1)], 1)
+    ours, theirs = (
+        tiny_models.with_gradients(model, logits, logits.square().mean())
+        for model, logits in ((patched, patched(**inputs).logits), (stock, alone))
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    patch(patched)
+    torch.testing.assert_close(patched(**inputs).logits, stock(**inputs).logits, rtol=1e-3, atol=1e-4)
+
+
+def test_a_kernel_for_linear_attention_does_not_stop_the_probe(monkeypatch):
+    """transformers calls `flash-linear-attention` on any device, once it is installed."""
+    model = lm.model("qwen3_5_text", **MODELS["qwen3_5_text"] | {"linear_conv_kernel_dim": 3})
+    function = sys.modules[type(model).__module__].torch_chunk_gated_delta_rule
+    if isinstance(function, torch.nn.Module):
+        function = inspect.getclosurevars(type(function).forward).nonlocals["func"]
+
+    def needs_a_gpu(*args, **kwargs):
+        raise ValueError("Pointer argument cannot be accessed from Triton")
+
+    cell = function.__closure__[function.__code__.co_freevars.index("implementation")]
+    monkeypatch.setattr(cell, "cell_contents", needs_a_gpu)
+    assert "model" in patch(model, skip_padding=True)
+
+
+def with_types(name, device, types):
+    """A batch of text whose token types say that some tokens see each other."""
+    stock = every_type.build(name, device)[0].train()
+    inputs = lm.batch([[1] * 14, [0] * 3 + [1] * 9 + [0] * 2], device) | {"use_cache": False}
+    inputs["labels"][1, 3] = -100
+    inputs["input_ids"].clamp_(min=lm.PAD + 1)  # that id is an image's here
+    return with_patch(stock), inputs | {"token_type_ids": torch.tensor(types, device=device)}
+
+
+@pytest.mark.parametrize(
+    ("name", "types", "reason"),
+    [
+        ("gemma3", [[0, 1, 1, 1, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0], [0] * 5 + [1] * 4 + [0] * 5], None),
+        ("gemma3", [[0] + [1] * 11 + [0] * 2, [0] * 14], "more tokens than the sliding window"),
+        ("paligemma", [[0] * 6 + [1] * 8, [0] * 7 + [1] * 5 + [0] * 2], None),
+        ("paligemma", [[0] * 3 + [1] * 3 + [0] * 8, [0] * 14], "do not lie together"),
+    ],
+)
+@may_keep_its_padding
+def test_tokens_that_see_each_other(name, types, reason, device):
+    models, inputs = with_types(name, device, types)
+    assert assert_same_step(*models, inputs) == (reason is None)
+    assert (reason or "") in reasons(models[1])
+
+
+@may_keep_its_padding
+def test_a_pad_in_the_prefix_sees_the_prefix(device):
+    models, inputs = with_types("paligemma", device, [[0] * 6 + [1] * 8] * 2)
+    inputs["labels"][1, 3] = 7
+    assert not assert_same_step(*models, inputs)
+
+
+def test_spans_with_no_padding_need_no_square_mask(device):
+    models = tiny_models.stock_and_patched("gemma3", device, skip_padding=True)
+    inputs = {name: tensor[1:] for name, tensor in tiny_models.batch("gemma3", device).items()}
+    with OpNames() as seen:
+        assert not assert_same_step(*(model.train() for model in models), inputs)
+    assert seen.counts["mmops::_varlen_attention"] >= 3
+
+
+@may_keep_its_padding
+def test_a_hook_on_the_language_model_gets_stocks_masks():
+    model, masks = tiny_models.stock_and_patched("gemma3", "cpu", skip_padding=True)[1], []
+    model.get_decoder().register_forward_pre_hook(
+        lambda _, a, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    model(**tiny_models.batch("gemma3", "cpu"))
+    assert all(mask.dim() == 4 for mask in masks[0].values())
+
+
+def modern_bert(head, device):
+    sizes = {
+        name: tiny_models.TEXT[name]
+        for name in ("vocab_size", "hidden_size", "intermediate_size", "num_attention_heads")
+    }
+    tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "cls", "sep")}
+    config = transformers.ModernBertConfig(
+        **sizes, **tokens, num_hidden_layers=2, local_attention=4, initializer_range=0.2
+    )
+    return getattr(transformers, f"ModernBertFor{head}")(config).to(device).train()
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "both"])
+def test_a_bidirectional_encoder(padding, device):
+    assert assert_same_step(*with_patch(modern_bert("MaskedLM", device)), lm.batch(padding, device))
+
+
+@pytest.mark.parametrize("padding", ["left", "right"])
+@may_keep_its_padding
+def test_an_encoders_classifier_reads_the_first_column(padding, device):
+    inputs = lm.batch(padding, device) | {"labels": torch.tensor([0, 1], device=device)}
+    models = with_patch(modern_bert("SequenceClassification", device))
+    assert assert_same_step(*models, inputs) == (padding == "right")
+
+
+@pytest.mark.parametrize("padding", ["left", "right", "none"])
+def test_a_language_model_that_is_made_bidirectional(padding, device):
+    stock = lm.model(device=device, head=None)
+    stock.config.is_causal = False
+    patch(patched := copy.deepcopy(stock), skip_padding=True)
+    inputs = lm.batch(padding, device, labels=None)
+    ours, theirs = (model(**inputs)[0][inputs["attention_mask"] > 0] for model in (patched, stock))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=3e-5)
+    assert report(patched).calls["skip_padding"] == 1
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_a_training_step_has_the_same_bits_every_run(name, device, deterministic, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    model = tiny_models.stock_and_patched(name, device, torch.bfloat16, skip_padding=True, skip_logits=True)[
+        1
+    ].train()
+    inputs = tiny_models.batch(name, device, torch.bfloat16)
+    words = torch.randint(3, 80, (2, 700), device=device)  # enough for several blocks of keys
+    for key, tensor in inputs.items():
+        if tensor.shape == (2, inputs["labels"].shape[1]) and key != "labels":
+            more = words if key == "input_ids" else torch.full_like(words, key == "attention_mask")
+            inputs[key] = torch.cat([tensor, more.to(tensor.dtype)], 1)
+    inputs["labels"] = torch.cat([inputs["labels"], words], 1)
+    first, *others = (lm.step(model, inputs) for _ in range(3))
+    torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
+
+
+def test_an_output_that_would_stay_unpadded_refuses_the_option():
+    @dataclasses.dataclass
+    class Output(BaseModelOutputWithPast):
+        before_the_norm: torch.Tensor | None = None
+
+    model = lm.model(head=None)
+
+    def returns_more(**fields):
+        return Output(**fields, before_the_norm=fields["last_hidden_state"])
+
+    with pytest.MonkeyPatch.context() as changes:
+        changes.setattr(sys.modules[type(model).__module__], "BaseModelOutputWithPast", returns_more)
+        with pytest.raises(ValueError, match="it returns before_the_norm"):
+            patch(model, skip_padding=True)

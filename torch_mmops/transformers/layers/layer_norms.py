@@ -1,0 +1,67 @@
+"""Runs torch's `LayerNorm` on our kernel, whose backward is one pass."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import torch_mmops as mm
+from torch_mmops.transformers.core import counts, modes, modules
+from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
+
+KIND = "norm"
+
+
+def _operands(norm: Any, x: Tensor) -> tuple[Any, Any] | None:
+    """Returns the weight and the bias, if our op takes them beside `x` and gives torch's dtype."""
+    weight, bias = modules.tensor(norm, "weight"), modules.tensor(norm, "bias")
+    if x.shape[-1:] != norm.normalized_shape or x.is_nested or modules.is_distributed(x):
+        return None
+    for tensor in weight, bias:
+        if tensor is not None and (tensor.dtype != x.dtype or modules.is_distributed(tensor)):
+            return None
+    return None if _is_widened(x) else (weight, bias)
+
+
+def _is_widened(x: Tensor) -> bool:
+    """Whether autocast would run torch's op in float32, as it does on a GPU."""
+    return x.element_size() == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")
+
+
+def _forward(stock: Method, norm: Any, /, input: Tensor) -> Tensor:
+    if (operands := _operands(norm, input)) is not None:
+        return mm.layer_norm(input, *operands, norm.eps)
+    if _is_widened(input) and input.shape[-1:] == norm.normalized_shape and not modules.is_distributed(input):
+        weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
+        return mm.layer_norm(input.float(), weight, bias, norm.eps)
+    return counts.stock_path(KIND, counts.OTHER_ARGUMENTS, stock, norm, (input,), {})
+
+
+def _of_sum(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor] | None:
+    operands = _operands(norm, x)
+    return None if operands is None else mm.add_layer_norm(x, residual, *operands, norm.eps)
+
+
+@recipe
+def layer_norm() -> Patch:
+    return Patch(
+        KIND,
+        wraps={"forward": _forward},
+        special_methods={"_mmops_of_sum": _of_sum},
+        modes=modes.UNTRACED,  # Inductor has a fused one, and a trace need not depend on us for it
+        replaces=("forward",),
+    )
+
+
+def fits(module: nn.Module) -> bool:
+    return modules.own_class(module) is nn.LayerNorm and len(module.normalized_shape) == 1  # type: ignore[arg-type]
+
+
+def recognise(module: nn.Module) -> Found:
+    """Looks among a module's parts, since torch's own are offered to no recogniser. No probe is needed."""
+    parts = list(modules.children(module).values())
+    for part in parts:  # the list grows as the loop finds more
+        if fits(part):
+            yield part, layer_norm()
+        elif isinstance(part, (nn.Sequential, nn.ModuleList)) or modules.is_wrapper(part):
+            parts += modules.children(part).values()

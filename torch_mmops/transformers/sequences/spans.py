@@ -1,0 +1,121 @@
+"""The patch for a multimodal model that makes its language model's masks itself, as Gemma 3 and PaliGemma do.
+
+They do so to let the tokens of an image, or of a prefix, see each other. Under the patch, each mask is only
+described, as `Deferred`. The language model then turns it into `Sequences` with spans, or else has it made.
+"""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_mmops.transformers.core import guards, modes, modules, notes, source
+from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.core.subclasses import by_name
+from torch_mmops.transformers.proof import probe, runner, stubs, twins
+from torch_mmops.transformers.sequences import caches, masks, padding, plans, reading_proof, structure
+from torch_mmops.transformers.sequences.masks import Deferred
+
+KIND = padding.KIND
+
+_FOR_EACH_SORT = "create_masks_for_generate"
+_BY_SORT = {"full_attention": "create_causal_mask", "sliding_attention": "create_sliding_window_causal_mask"}
+_TYPES = "token_type_ids", "mm_token_type_ids"
+
+
+def _create_mask(name: str, stock: Method, arguments: dict[str, Any]) -> Any:
+    mask = arguments.get("attention_mask")
+    if not isinstance(mask, Tensor) or notes.read(mask) is None:
+        return stock(**arguments)
+    if name != _FOR_EACH_SORT:
+        return Deferred(masks.wanted(name, arguments), mask, partial(stock, **arguments))
+    sorts = set(getattr(arguments["config"], "layer_types", None) or [None])
+    if not sorts <= _BY_SORT.keys():
+        return stock(**arguments)
+    made = cache(partial(stock, **arguments))
+
+    def deferred(sort: Any) -> Deferred:
+        return Deferred(masks.wanted(_BY_SORT[sort], arguments), mask, lambda: made()[sort])
+
+    return {sort: deferred(sort) for sort in sorts}
+
+
+def _forward(decoder: str, edited: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A note on the mask says that the language model will take deferred masks."""
+    kwargs = by_name(model, args, kwargs)
+    mask = kwargs.get("attention_mask")
+    is_unread = isinstance(mask, Tensor) and mask.dim() == 2 and notes.read(mask) is None
+    is_prefill = is_unread and not caches.obstacle(caches.cache_in(kwargs))
+    if is_prefill and structure.patched_part(model, decoder, padding.unpadded):
+        kwargs["attention_mask"] = notes.attach(kwargs["attention_mask"], plans.UNREAD)
+    return edited(model, **kwargs)
+
+
+@recipe
+def deferring(decoder: str) -> Patch:
+    calls = masks.stand_ins(_create_mask, (*masks.SQUARE, _FOR_EACH_SORT))
+    return Patch(
+        KIND, wraps={"forward": partial(_forward, decoder)}, calls=calls, modes=frozenset({modes.EAGER})
+    )
+
+
+def _as_square(wanted: masks.Wanted, mask: Tensor) -> Tensor:
+    """Returns `[B, S, S]`: what we take a mask function's arguments to mean."""
+    behind = torch.arange(mask.shape[1])[:, None] - torch.arange(mask.shape[1])
+    is_near = behind.abs() < (wanted.pattern.window or mask.shape[1])
+    sees = is_near & ((behind >= 0) | (not wanted.pattern.is_causal))
+    if (spans := wanted.spans) is not None:
+        sees = sees | ((spans[:, :, None] == spans[:, None]) & (spans[:, None] >= 0))
+    return sees & mask[:, None]
+
+
+@runner.proof(is_deep=False)
+def _prove(model: nn.Module, decoder: str) -> Patch:
+    """Checks that the masks reach the language model unread, and that each means what we take it to."""
+    mask = torch.tensor([[0, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 1, 0, 0]])
+    types = torch.tensor([[0, 0, 0, 1, 1, 1, 1, 1], [0, 0, 1, 1, 1, 1, 0, 0]])
+    states = stubs.draw(*mask.shape, modules.unwrapped(model._modules[decoder]).config.hidden_size)
+    twin, given = reading_proof.twin_round(model, [states]), list[Any]()
+    twins.shrink_windows(twin.config.get_text_config(), 5)
+
+    def language_model(attention_mask: Any, **kwargs: Any) -> stubs.Output:
+        given.append(attention_mask)
+        return stubs.Output(states)
+
+    vars(twin._modules[decoder])["forward"] = language_model
+    names = [name for name in _TYPES if name in source.method_parameters(type(twin))]
+    with probe.patched([(twin, deferring(decoder))]):
+        for arguments in {}, dict.fromkeys(names, types):
+            ids = torch.randint(3, twins.TOKENS, mask.shape)
+            try:
+                twin(
+                    input_ids=ids,
+                    attention_mask=notes.attach(mask, plans.UNREAD),
+                    use_cache=False,
+                    **arguments,
+                )
+            except (AttributeError, TypeError):
+                raise Unfit("it makes its language model's masks itself, and reads them") from None
+            deferred = masks.deferred_in(given[-1])
+            if len(deferred) != (len(given[-1]) if isinstance(given[-1], dict) else 1):
+                raise Unfit("it makes its language model's masks itself, in a way that we do not know")
+            for each in deferred:
+                is_real = mask.bool()
+                if not torch.equal(each.make()[:, 0][is_real], _as_square(each.wanted, is_real)[is_real]):
+                    raise Unfit("the masks that it makes for its language model are not those that we know")
+    return deferring(decoder)
+
+
+def recognise(module: nn.Module) -> Found:
+    if structure.makes_masks(module) and not structure.is_decoder(module) and structure.holds_decoder(module):
+        own, parts = modules.own_class(module), modules.children(module)
+        decoder = next(
+            (name for name, part in parts.items() if structure.is_decoder(modules.unwrapped(part))), None
+        )
+        if decoder is None:
+            raise Unfit("it makes the masks of a language model that is not its own part")
+        guards.check_authors(
+            own, [guard for guard in source.globals_of(own.forward) if guard[1] in masks.SQUARE]
+        )
+        yield module, _prove(module, decoder)
