@@ -223,4 +223,6 @@ def test_a_tower_of_fixed_resolution_calls_our_attention(device):
     with OpNames() as seen:
         ours = patched(pixels).last_hidden_state.float()
     assert (ours - (theirs := stock(pixels).last_hidden_state.float())).norm() < 0.02 * theirs.norm()
-    assert seen.counts["mmops::_varlen_attention"] >= 2
+    assert (
+        seen.counts["aten::_flash_attention_forward" if device == "cuda" else "mmops::_varlen_attention"] >= 2
+    )

@@ -336,3 +336,15 @@ def test_another_thread_patches_during_a_compile():
     torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
     thread.join()
     assert results[0] == "compiled" and "model" in results[1]
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_a_causality_that_is_changed_after_the_patch(first, device):
+    """transformers' mask functions read it, and no module does. The batch labels a token after a left pad."""
+    stock = lm.model(device=device)
+    stock.config.is_causal = first
+    models, inputs = with_patch(stock), lm.batch("left", device)
+    for is_causal in first, not first:
+        for model in models:
+            model.config.is_causal = is_causal
+        assert assert_same_step(*models, inputs) == is_causal

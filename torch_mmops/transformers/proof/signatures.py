@@ -13,7 +13,8 @@ from torch_mmops.transformers.core import settings, source
 from torch_mmops.transformers.core.modules import own_class
 from torch_mmops.transformers.proof import fingerprints
 
-_READ_BY_DECORATORS = {"rope_type"}
+# transformers' decorators and mask functions read these, on a module's behalf.
+_READ_ELSEWHERE = {"rope_type", "is_causal", "sliding_window", "attention_chunk_size", "layer_types"}
 _LARGE = 64  # more than any size in a probe's batch
 _NAMES: dict[Any, frozenset[str]] = {}
 
@@ -22,7 +23,7 @@ def _setting_names(code: source.Reach) -> frozenset[str]:
     """Returns the attributes that the code may read, less those in which it keeps state of its own."""
     if (names := _NAMES.get(code.code)) is None:
         left_out = source.stored_by(code) | settings.BOOKKEEPING | fingerprints.ignored_settings(code)
-        names = _NAMES[code.code] = frozenset(code.names - left_out | _READ_BY_DECORATORS)
+        names = _NAMES[code.code] = frozenset(code.names - left_out | _READ_ELSEWHERE)
     return names
 
 
