@@ -481,3 +481,16 @@ def test_more_packed_samples_than_a_grid_holds(device):
         0.03 if device == "cuda" else 1e-4
     ) * expected.norm()
     assert "mmops::rms_norm" in seen.names
+
+
+@pytest.mark.parametrize("last", [0, 1])
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
+def test_one_prompt_that_is_padded_on_the_right(last, device):
+    """Its last place is read, so it must keep its padding, though it is read in another way than a batch."""
+    stock, patched = (m.eval() for m in tiny_models.stock_and_patched("qwen3_vl", device, skip_padding=True))
+    prompt = batches.prompt(batches.build("qwen3_vl", [[3, batches.image(4, 6), 6]], device))
+    prompt["attention_mask"][:, -2:] = last
+    with torch.no_grad():
+        ours, theirs = (model(**prompt, logits_to_keep=1).logits for model in (patched, stock))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=3e-5)
+    assert report(patched).calls["skip_padding"] == last

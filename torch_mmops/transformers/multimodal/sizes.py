@@ -39,6 +39,11 @@ def _grids_to_read(form: Form, model: Any, kwargs: dict[str, Any]) -> dict[str, 
     return {} if hasattr(model, positions.METHOD) and not is_in_force(model, positions.rope_index) else grids
 
 
+def _is_one_prompt(mask: Tensor) -> bool:
+    """One prompt is seldom padded, and its step waits for the host. So only its mask is read at first."""
+    return len(mask) == 1 and not torch.is_grad_enabled()
+
+
 def _request(form: Form, model: Any, kwargs: dict[str, Any]) -> Request | None:
     """Returns what the language model must read to drop its padding."""
     mask, ids = kwargs.get("attention_mask"), kwargs.get("input_ids")
@@ -48,10 +53,13 @@ def _request(form: Form, model: Any, kwargs: dict[str, Any]) -> Request | None:
         return None
     if mask.is_inference() and hooks.first_users_hook(modules.parts_of(model, leaving_out=decoder)):
         return None  # no note could tell if that hook wrote to the mask
+    mask = mask.to(ids.device, torch.bool)
+    if _is_one_prompt(mask):
+        return Request.of(mask, None, ())
     image, video = (getattr(model.config, f"{kind}_token_id", None) or -1 for kind in ("image", "video"))
     is_feature = (ids == image) | (ids == video)
     calling = [callers.Caller(model, "forward", kwargs), *callers.on_the_stack()]
-    return Request.of(mask.to(ids.device, torch.bool), is_feature, calling)
+    return Request.of(mask, is_feature, calling)
 
 
 def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +73,7 @@ def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any
             part.view_as(t) for part, t in zip(joined.split([t.numel() for t in wanted]), wanted, strict=True)
         ]
         kwargs.update(zip(grids, read, strict=False))
-        if request:
+        if request and (not _is_one_prompt(request.on_device.mask) or read[-1].all()):
             kwargs["attention_mask"] = notes.attach(kwargs["attention_mask"], request.batch(read[-1]))
     return stock(model, *args, **kwargs)
 

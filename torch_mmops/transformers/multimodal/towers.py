@@ -27,8 +27,8 @@ class Sizes(NamedTuple):
     """What the host knows of a tower's grids."""
 
     grids: list[list[int]]
-    may_change: bool = False
-    """Whether a user's hook could change the offsets that a block gets."""
+    tower: nn.Module | None = None
+    """The one that got them. A user's hook in it could change the offsets that a block gets."""
 
     @property
     def patches(self) -> int:
@@ -36,7 +36,13 @@ class Sizes(NamedTuple):
 
     def with_longest(self, offsets: Tensor, longest: int) -> Tensor:
         """Returns the offsets with a note of a bound on their sequences' lengths."""
-        return notes.attach(offsets, self.patches if self.may_change else longest)
+        if (
+            longest < self.patches
+            and self.tower is not None
+            and hooks.first_users_hook(modules.parts_of(self.tower))
+        ):
+            longest = self.patches
+        return notes.attach(offsets, longest)
 
 
 # Each of these takes the sizes and then the parameters of the function that it stands in for. It returns None
@@ -115,8 +121,7 @@ def _forward(edited: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(pixels, Tensor) and isinstance(grids, Tensor):
         kwargs[GRIDS] = grids.to(pixels.device, non_blocking=grids.is_cpu)
         if _READY_MADE.isdisjoint(kwargs) and modes.current(sees_capture=False) == modes.EAGER:
-            is_hooked = hooks.first_users_hook(modules.parts_of(tower)) is not None
-            kwargs[GRIDS] = notes.attach(kwargs[GRIDS], Sizes(grids.tolist(), is_hooked))
+            kwargs[GRIDS] = notes.attach(kwargs[GRIDS], Sizes(grids.tolist(), tower))
     return edited(tower, **kwargs)
 
 
