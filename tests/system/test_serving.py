@@ -39,6 +39,12 @@ def by_plan(function, *more):
     return lambda x, values: function(x, mm.RoutePlan(values[:3], values[3:6], values[6:]), *more)
 
 
+def attend(x, *args, **kwargs):
+    """With no queries, each token gets the mean of those that it sees."""
+    heads = x.half()[:, None, None].repeat(1, 1, 8)
+    return mm.varlen_attention(0 * heads, heads, heads, *args, **kwargs)[:, 0, 0]
+
+
 PLAN = [2, 0, 1, 1, 2, 0, 0, 2, 3]
 FAULTS = {
     "kKey": Fault(
@@ -47,6 +53,13 @@ FAULTS = {
         [1, 0, 0],
         [2, 0, 1],
         "mmops::route_plan: key 2 is out of range for 2 groups",
+    ),
+    "kExpert": Fault(
+        lambda x, keys: torch.ops.mmops._local_plan(keys, 2, True)[0],
+        [1, 3, 0],
+        [1, 2, 0],
+        [1, -1, 0],
+        "mmops::route_plan: expert 3 is out of range for 2 experts; only 2 itself, which expert parallelism uses, is padding",
     ),
     "kSlot": Fault(
         by_plan(mm.combine),
@@ -61,6 +74,20 @@ FAULTS = {
         PLAN,
         [2, 3, 1],
         "mmops::dispatch: source 7 is out of range for 3 keys",
+    ),
+    "kPairing": Fault(
+        by_plan(lambda x, plan: mm.join_rows([x[:2], x[2:]], plan)),
+        [2, 0, 1, 1, 2, 1, 0, 2, 3],
+        PLAN,
+        [3, 1, 2],
+        "mmops::join_rows: the plan's slot and source disagree about key 0 and packed row 2",
+    ),
+    "kOtherKeys": Fault(
+        lambda x, keys: mm.gather_rows(x, keys[:3], 0, mm.route_plan(keys[3:], 3)),
+        [2, 0, 0, 2, 0, 1],
+        [2, 0, 0, 2, 0, 0],
+        [3, 1, 1],
+        "mmops::gather_rows: the plan does not fit index: it was made of other keys, or its capacity dropped some",
     ),
     "kIndex": Fault(
         lambda x, index: mm.index_put(x, [index], x, accumulate=True),
@@ -127,6 +154,20 @@ FAULTS = {
         [0, 1, 1, 1, 2, 4],
         [0, 1, 2],
         "mmops::mrope_positions: the image or video tokens do not match their grids, at flat position 1",
+    ),
+    "kLength": Fault(
+        lambda x, offsets: attend(x, offsets, 2),
+        [0, 0, 3],
+        [0, 1, 3],
+        [1, 2.5, 2.5],
+        "mmops::varlen_attention: a sequence has 3 rows, but max_length is 2",
+    ),
+    "kBrokenSpan": Fault(
+        lambda x, values: attend(x, values[:2], 3, causal=True, window=1, spans=values[2:]),
+        [0, 3, 4, -1, 4],
+        [0, 3, -1, 4, 4],
+        [1, 2.5, 2.5],
+        "mmops::varlen_attention: span 4 is not one run of tokens in the sequence that starts at row 0",
     ),
 }
 each_fault = pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
