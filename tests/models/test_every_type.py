@@ -15,7 +15,7 @@ COUNTS = {
     "patched": {OLDEST: 85, NEWEST: 106},
     "no stock layer": {OLDEST: 76, NEWEST: 93},
     "merged": {OLDEST: 72, NEWEST: 88},
-    "skip_padding": {OLDEST: 59, NEWEST: 68},
+    "skip_padding": {OLDEST: 59, NEWEST: 69},
     "skip_logits": {OLDEST: 70, NEWEST: 85},
 }
 WITHOUT_IMAGES = {"evolla", "mistral4"}  # one reads proteins, and the other only text
@@ -31,7 +31,7 @@ FAMILIES = {
     "qwen3_omni_moe_thinker": GRIDS - {"mlp"} | {"experts", "skip_padding"},
     "llava_onevision": LAYERS | {"positions", "skip_padding"},
     "mistral3": GRIDS | {"skip_padding"},
-    "llama4": LAYERS | {"experts"},
+    "llama4": LAYERS | {"experts", "skip_padding"},
     "paligemma": LAYERS | {"vision", "skip_padding"},
     "gemma3": LAYERS | {"vision", "skip_padding"},
 }

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from torch_mmops.transformers import patch
@@ -195,7 +196,22 @@ class UsesItsSumFirst(Sums):
         return torch.relu_(total) + self.norm(total)
 
 
-@pytest.mark.parametrize("cls", [Sums, WritesToItsSum, UsesItsSumFirst])
+class ReturnsItsSum(Sums):
+    """Its caller may ask for the gradient at the sum."""
+
+    def forward(self, x):
+        total = x + x.sin()
+        kept = total
+        return self.norm(total), kept
+
+
+class ViewsItsSum(Sums):
+    def forward(self, x):
+        total = x.T.contiguous().T + x
+        return (total + self.norm(total)).T.view(-1)
+
+
+@pytest.mark.parametrize("cls", [Sums, WritesToItsSum, UsesItsSumFirst, ReturnsItsSum, ViewsItsSum])
 def test_a_sum_that_cannot_be_fused(cls):
     stock, x = cls(), torch.randn(3, 8)
     patch(patched := copy.deepcopy(stock))
@@ -213,6 +229,34 @@ def test_a_layer_norm_under_autocast(options, dtype, device):
     x = torch.randn(3, 8, device=device, dtype=dtype)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(patched.norm(x), stock.norm(x))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_layer_norm_is_scripted_and_takes_nested_tensors():
+    stock, x = Sums(), torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)])
+    patch(patched := copy.deepcopy(stock))
+    torch.testing.assert_close(patched.norm(x).unbind(), stock.norm(x).unbind())
+    torch.testing.assert_close(torch.jit.script(patched.norm)(x[0]), stock.norm(x[0]))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_a_second_derivative_under_torchs_math_kernel(name, device):
+    results = []
+    for model in stock_and_patched(name, device):
+        batch = tiny_models.batch(name, device)
+        pixels = batch["pixel_values"].requires_grad_()
+        with sdpa_kernel(SDPBackend.MATH):
+            (gradient,) = torch.autograd.grad(model(**batch).loss, pixels, create_graph=True)
+        results.append(torch.autograd.grad(gradient.square().sum(), pixels)[0])
+    assert (results[1] - results[0]).norm() < 1e-3 * results[0].norm()
+
+
+def test_a_rotary_embedding_that_skips_some_tokens_is_left():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    stock = transformers.DINOv3ViTModel(transformers.DINOv3ViTConfig(**sizes, patch_size=8)).eval()
+    patch(patched := copy.deepcopy(stock))
+    pixels = torch.randn(2, 3, 32, 32)
+    torch.testing.assert_close(patched(pixels)[0], stock(pixels)[0], rtol=1e-3, atol=1e-4)
 
 
 def test_a_tower_of_fixed_resolution_calls_our_attention(device):

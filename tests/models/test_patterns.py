@@ -13,6 +13,7 @@ from language_models import assert_same_step, reasons, with_patch
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from torch_mmops.transformers import patch, report
+from torch_mmops.transformers.proof import runner
 
 import every_type
 import tiny_models
@@ -26,7 +27,7 @@ LINEAR = {
 }
 MODELS = {
     "mistral": {"sliding_window": 3},
-    "gemma2": {"sliding_window": 3},
+    "cohere2": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
     "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
     "llama4_text": {
         **{"attention_chunk_size": 3, "no_rope_layers": [1, 0], "floor_scale": 2, "attn_scale": 1.0},
@@ -105,6 +106,15 @@ def test_no_state_crosses_from_one_packed_sample_to_the_next(name, lengths, devi
     torch.testing.assert_close(patched(**inputs).logits, stock(**inputs).logits, rtol=1e-3, atol=1e-4)
 
 
+def test_packed_samples_that_share_a_state_warn():
+    stock, patched = models_of("lfm2", "cpu")
+    patched.model.layers[0].register_forward_hook(lambda *_: None)
+    inputs = packed([5, 1, 7], "cpu")
+    with pytest.warns(UserWarning, match="would share a recurrent state, since a hook"):
+        torch.testing.assert_close(patched(**inputs).logits, stock(**inputs).logits, rtol=1e-3, atol=1e-4)
+    assert report(patched).calls["skip_padding"] == 0
+
+
 def test_a_kernel_for_linear_attention_does_not_stop_the_probe(monkeypatch):
     """transformers calls `flash-linear-attention` on any device, once it is installed."""
     model = lm.model("qwen3_5_text", **MODELS["qwen3_5_text"] | {"linear_conv_kernel_dim": 3})
@@ -170,6 +180,27 @@ def test_a_hook_on_the_language_model_gets_stocks_masks():
     assert all(mask.dim() == 4 for mask in masks[0].values())
 
 
+def compile_in_place(outer):
+    outer.language_model.compile(backend="eager")
+
+
+def compile_its_forward(outer):
+    outer.language_model.forward = torch.compile(outer.language_model.forward, backend="eager")
+
+
+def make_it_bidirectional(outer):
+    outer.config.text_config.is_causal = False
+
+
+@pytest.mark.parametrize("change", [compile_in_place, compile_its_forward, make_it_bidirectional])
+@may_keep_its_padding
+def test_a_language_model_that_takes_no_deferred_masks(change):
+    models = tiny_models.stock_and_patched("gemma3", "cpu", skip_padding=True)
+    for model in models[change is not make_it_bidirectional :]:
+        change(model.model)
+    assert_same_step(*models, tiny_models.batch("gemma3", "cpu"))
+
+
 def modern_bert(head, device):
     sizes = {
         name: tiny_models.TEXT[name]
@@ -223,7 +254,7 @@ def test_a_training_step_has_the_same_bits_every_run(name, device, deterministic
     torch.testing.assert_close(others, [first] * 2, rtol=0, atol=0)
 
 
-def test_an_output_that_would_stay_unpadded_refuses_the_option():
+def test_an_output_that_would_stay_unpadded_refuses_the_option(monkeypatch):
     @dataclasses.dataclass
     class Output(BaseModelOutputWithPast):
         before_the_norm: torch.Tensor | None = None
@@ -233,7 +264,7 @@ def test_an_output_that_would_stay_unpadded_refuses_the_option():
     def returns_more(**fields):
         return Output(**fields, before_the_norm=fields["last_hidden_state"])
 
-    with pytest.MonkeyPatch.context() as changes:
-        changes.setattr(sys.modules[type(model).__module__], "BaseModelOutputWithPast", returns_more)
-        with pytest.raises(ValueError, match="it returns before_the_norm"):
-            patch(model, skip_padding=True)
+    monkeypatch.setattr(runner, "_OUTCOMES", {})
+    monkeypatch.setattr(sys.modules[type(model).__module__], "BaseModelOutputWithPast", returns_more)
+    with pytest.raises(ValueError, match="it returns before_the_norm"):
+        patch(model, skip_padding=True)

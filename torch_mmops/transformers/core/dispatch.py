@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F  # noqa: F401  (`torch.jit.script` looks here for the names in stock's code)
 from torch import nn
 
 from torch_mmops.transformers.core import counts, guards, modes

@@ -12,10 +12,14 @@ from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
 KIND = "norm"
 
 
+def _is_plain(norm: Any, x: Tensor) -> bool:
+    return not x.is_nested and x.shape[-1:] == norm.normalized_shape and not modules.is_distributed(x)
+
+
 def _operands(norm: Any, x: Tensor) -> tuple[Any, Any] | None:
     """Returns the weight and the bias, if our op takes them beside `x` and gives torch's dtype."""
     weight, bias = modules.tensor(norm, "weight"), modules.tensor(norm, "bias")
-    if x.shape[-1:] != norm.normalized_shape or x.is_nested or modules.is_distributed(x):
+    if not _is_plain(norm, x):
         return None
     for tensor in weight, bias:
         if tensor is not None and (tensor.dtype != x.dtype or modules.is_distributed(tensor)):
@@ -31,7 +35,7 @@ def _is_widened(x: Tensor) -> bool:
 def _forward(stock: Method, norm: Any, /, input: Tensor) -> Tensor:
     if (operands := _operands(norm, input)) is not None:
         return mm.layer_norm(input, *operands, norm.eps)
-    if _is_widened(input) and input.shape[-1:] == norm.normalized_shape and not modules.is_distributed(input):
+    if _is_widened(input) and _is_plain(norm, input):
         weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
         return mm.layer_norm(input.float(), weight, bias, norm.eps)
     return counts.stock_path(KIND, counts.OTHER_ARGUMENTS, stock, norm, (input,), {})

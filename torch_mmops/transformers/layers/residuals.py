@@ -20,23 +20,49 @@ from torch_mmops.transformers.layers import layer_norms, norms
 KIND = None
 
 _NORMED = "_mmops_normed"
+_FACTS = "shape", "size", "dtype", "device"
 _LAZY = ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    """Whether `a + b` is a plain sum, and contiguous as ours is."""
+    if not type(a) is Tensor is type(b) or a.is_nested or b.is_nested:
+        return False
+    return a.is_contiguous() and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
 def _add_and_normalise(norm: Any, a: Any, b: Any) -> tuple[Any, Any]:
     """Returns `norm(a + b)` and `a + b`."""
     cls = type(norm)
-    of_sum = (
-        cls._mmops_of_sum
-        if hasattr(cls, "_mmops_of_sum") and cls.forward is cls._mmops_subclass.forward
-        else None
-    )
-    is_served = modes.current(sees_capture=False) == modes.EAGER and not hooks.is_watched(norm)
-    are_alike = type(a) is Tensor is type(b) and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
-    if of_sum and is_served and are_alike and is_current(norm) and (both := of_sum(norm, b, a)) is not None:
+    is_ours = hasattr(cls, "_mmops_of_sum") and cls.forward is cls._mmops_subclass.forward
+    is_served = is_ours and modes.current(sees_capture=False) == modes.EAGER and not hooks.is_watched(norm)
+    if is_served and _are_alike(a, b) and is_current(norm) and (both := cls._mmops_of_sum(norm, b, a)):
         return both
     total = a + b
     return norm(total), total
+
+
+def _escapes(total: str, later: list[ast.stmt], call: ast.Call) -> bool:
+    """Whether these statements may give the sum to other code than `call` and arithmetic.
+
+    The fused op gives the sum and its norm side by side. So the gradient at the sum itself, which that code
+    might ask for, lacks what comes through the norm.
+    """
+    names = {total}
+    for statement in later:
+        targets = statement.targets if isinstance(statement, ast.Assign) else []
+        assigned = {target.id for target in targets if isinstance(target, ast.Name)}
+        value = getattr(statement, "value", None)
+        if len(assigned) == len(targets) > 0 and isinstance(value, ast.Name) and value.id in names:
+            names |= assigned
+            continue
+        for node in ast.walk(statement):
+            is_harmless = node is call or isinstance(node, ast.BinOp) or getattr(node, "attr", "") in _FACTS
+            used = [part for part in ast.iter_child_nodes(node) if getattr(part, "id", None) in names]
+            if not is_harmless and any(isinstance(getattr(part, "ctx", None), ast.Load) for part in used):
+                return True
+        names -= assigned
+    return False
 
 
 def _first_call(statement: ast.stmt) -> ast.Call | None:
@@ -62,7 +88,7 @@ def _sums(forward: ast.FunctionDef) -> Iterator[tuple[Any, ast.Call, str]]:
                     names.add(alias)
                     continue
                 case _, ast.Call(ast.Attribute(ast.Name("self"), part), [ast.Name(name)], []) as call if (
-                    name in names
+                    name in names and not _escapes(total, forward.body[place + 1 :], call)
                 ):
                     yield statement, call, part
             break

@@ -35,6 +35,8 @@ _LAYOUTS = [
     ((2, 2, 2), (2,)),
     ((2, 2), (2,)),
     ((2, 2, 2), (2, 2, 2)),
+    # Most functions refuse tables of another length. One that takes them must still agree with ours.
+    *(((2, 2, 3), (2,)), ((2, 2, 3), (2, 2)), ((2, 2, 2), (3,)), ((2, 2, 2), (2, 3))),
 ]
 
 

@@ -156,7 +156,7 @@ def _trials(twin: Any, is_sdpa: bool) -> Iterator[probe.Trial]:
     yield next_token
     if not is_sdpa:  # a model's own "eager" attention may do more, and its FlashAttention then does too
         yield partial(trial, with_a_hole, "eager")
-    if all(map(attention.is_attention, form.stack.mixers_in(twin))):  # stock's states cross packed samples
+    if not form.has_recurrence:  # stock's states cross packed samples
         yield partial(trial, None, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4]]))
 
 

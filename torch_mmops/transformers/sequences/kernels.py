@@ -6,8 +6,10 @@ from itertools import groupby
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cuda as backends
 
 import torch_mmops as mm
+from torch_mmops.transformers.core import modes
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.sequences.layout import BIDIRECTIONAL, Pattern, Sequences
 
@@ -37,7 +39,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float |
         k.transpose(1, 2).flatten(0, 1),
         v.transpose(1, 2).flatten(0, 1),
     )
-    if sequences.is_eager:
+    if sequences.is_eager or _user_wants_math(sequences):
         out = _attend_eagerly(q, k, v, sequences, scale)
     elif (extra := width - v.shape[-1]) == 0:
         out = _attend(q, k, v, sequences, scale)
@@ -57,6 +59,13 @@ def _are_short_rows(sequences: Sequences, rows: int, length: int) -> bool:
     is_whole = sequences.offsets.shape[0] == rows + 1 and sequences.longest == length
     is_plain = sequences.spans is None and sequences.is_pad is None and not sequences.is_eager
     return is_whole and is_plain and (_pattern_of(sequences).window or length) >= length
+
+
+def _user_wants_math(sequences: Sequences) -> bool:
+    """Whether the user has ruled out the fused kernels, as a second derivative needs, and we can too."""
+    if torch.compiler.is_compiling() or backends.flash_sdp_enabled() or backends.mem_efficient_sdp_enabled():
+        return False
+    return sequences.spans is None and _pattern_of(sequences).window is None and modes.can_read_the_device()
 
 
 def _pattern_of(sequences: Sequences) -> Pattern:
@@ -81,7 +90,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float 
 
 def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale: float | None) -> Tensor:
     """Runs on ATen's products, which have a double backward. Neighbours of one length make a batch."""
-    runs = [(len(list(run)), length) for length, run in groupby(filter(None, sequences.lengths or ()))]
+    lengths = sequences.lengths or sequences.offsets.diff().tolist()
+    runs = [(len(list(run)), length) for length, run in groupby(filter(None, lengths))]
     parts = zip(
         runs, *(tensor.split([n * length for n, length in runs]) for tensor in (q, k, v)), strict=True
     )
@@ -97,13 +107,13 @@ def _attend_eagerly(q: Tensor, k: Tensor, v: Tensor, sequences: Sequences, scale
 
 @cache
 def _can_run_flash(device: torch.device) -> bool:
-    is_built = torch.backends.cuda.is_flash_attention_available()
+    is_built = backends.is_flash_attention_available()
     return is_built and torch.cuda.get_device_properties(device).major >= 8
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _has_flash(device: torch.device) -> bool:
-    return _can_run_flash(device) and torch.backends.cuda.flash_sdp_enabled()
+    return _can_run_flash(device) and backends.flash_sdp_enabled()
 
 
 def fits_flash(q: Tensor, v: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """Describing how sequences lie end to end among a batch's tokens, and which of their tokens see which."""
 
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -59,6 +59,8 @@ class Sequences(NamedTuple):
     """None until a mask function has chosen one."""
     lengths: list[int] | None = None
     """Their lengths, if the host knows them."""
+    first_places: list[int] | None = None
+    """The place of each one's first token, from which chunks are counted. None means 0."""
     spans: Tensor | None = None
     """`[tokens]`, as in `varlen_attention`."""
     padding: Padding | None = None
@@ -73,14 +75,13 @@ class Sequences(NamedTuple):
         offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
         return cls(offsets.to(device, non_blocking=True), max(lengths), lengths=lengths, **fields)
 
-    def under(self, pattern: Pattern, row_length: int) -> "Sequences":
-        """Returns these sequences with that pattern. `row_length` is that of the tensors that hold them."""
+    def under(self, pattern: Pattern) -> "Sequences":
+        """Returns these sequences with that pattern. Each chunk becomes a sequence."""
         if pattern.chunk is None:
             return self._replace(pattern=pattern)
-        lengths, start = [], 0
-        for length in self.lengths or ():
-            place = 0 if self.padding else start % row_length  # packed samples share their row's chunks
-            start, end = start + length, place + length
+        lengths: list[int] = []
+        for length, place in zip(self.lengths or (), self.first_places or repeat(0), strict=False):
+            end = place + length
             cuts = [place, *range(place - place % pattern.chunk + pattern.chunk, end, pattern.chunk), end]
             lengths += [after - before for before, after in pairwise(cuts)]
         chunks = Sequences.of_lengths(lengths, self.offsets.device)

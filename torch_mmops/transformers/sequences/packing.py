@@ -8,6 +8,8 @@ the mask is None. Our mask functions then look at the position ids, as stock's d
 from functools import partial
 from typing import Any, NamedTuple
 
+from transformers import masking_utils
+
 from torch_mmops.transformers.core import counts, guards, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Guard, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
@@ -17,6 +19,8 @@ from torch_mmops.transformers.sequences.stacks import Stack
 
 KIND, NEEDED_BY = "positions", ("skip_padding",)
 MASK_FUNCTIONS = *masks.SQUARE, masks.RECURRENT
+# transformers cuts the chunks of packed samples by their position ids. Older releases cut them by the column.
+_CHUNKS_BY_POSITION = hasattr(masking_utils, "remap_positions_for_packed_sequence")
 
 
 class _MaybePacked:
@@ -35,7 +39,8 @@ class _MaybePacked:
             starts = (rows.diff(prepend=rows[:, :1]) != 1).flatten().nonzero()[:, 0]
             if len(starts) > len(rows):
                 lengths = starts.diff(append=starts.new_tensor([rows.numel()])).tolist()
-                self.samples = Sequences.of_lengths(lengths, embeds.device)
+                firsts = rows.flatten()[starts] if _CHUNKS_BY_POSITION else starts % rows.shape[1]
+                self.samples = Sequences.of_lengths(lengths, embeds.device, first_places=firsts.tolist())
         return self.samples
 
 
@@ -47,6 +52,7 @@ class Form(NamedTuple):
     layer_code: tuple[Guard, ...]
     settings: Settings
     is_causal: bool
+    has_recurrence: bool
 
     @classmethod
     def of(cls, model: Any) -> "Form":
@@ -54,7 +60,8 @@ class Form(NamedTuple):
         classes = set(map(modules.own_class, stack.layers_in(model)))
         code = tuple(guard for layer in sorted(classes, key=repr) for guard in source.reach(layer).guards)
         is_causal = structure.makes_masks(model) and getattr(model.config, "is_causal", True)
-        return cls(stack, frozenset(classes), code, settings.of(model), is_causal)
+        has_recurrence = not all(map(attention.is_attention, stack.mixers_in(model)))
+        return cls(stack, frozenset(classes), code, settings.of(model), is_causal, has_recurrence)
 
 
 def obstacle_in_call(model: Any, kwargs: dict[str, Any]) -> str | None:
@@ -98,7 +105,7 @@ def _create_mask(name: str, stock: Method, arguments: dict[str, Any]) -> Any:
     wanted = masks.wanted(name, arguments)
     if wanted.spans is not None:
         raise Unfit("it makes spans of its own")
-    return mask.under(wanted.pattern, arguments["inputs_embeds"].shape[1])
+    return mask.under(wanted.pattern)
 
 
 def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:

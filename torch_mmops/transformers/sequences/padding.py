@@ -38,17 +38,19 @@ def _forward(
     kwargs = by_name(model, args, kwargs)
     given = kwargs.get("attention_mask")
     deferred = masks.deferred_in(given)
-    mask = deferred[0].padding_mask if deferred else given
+    is_all_deferred = deferred and (not isinstance(given, dict) or len(deferred) == len(given))
+    mask = deferred[0].padding_mask if is_all_deferred else given
     plan, ours = None, None
     try:
-        batch = None if mask is None else _read(mask, model, kwargs)
-        if batch and batch.mask.all():
+        if mask is None:
+            _check_recurrences(form, model, kwargs)
+        elif (batch := _read(mask, model, kwargs)).mask.all():
             ours = _whole_rows(batch, form, model, kwargs)
-        elif batch:
+        else:
             plan = _plan(batch, deferred, form, prove, model, kwargs)
     except Unfit as unfit:
         reason = str(unfit)
-        counts.record(model, KIND, reason, warns=reason != caches.DECODING and _may_be_padded(mask))
+        counts.record(model, KIND, reason, warns=reason != caches.DECODING and _may_matter(mask))
     else:
         counts.record(model, KIND)
     if plan:
@@ -58,8 +60,21 @@ def _forward(
     return stock(model, **kwargs)
 
 
-def _may_be_padded(mask: Any) -> bool:
-    return isinstance(mask, Tensor) and len(mask) > 1
+def _may_matter(mask: Any) -> bool:
+    """Whether the batch may be packed or padded."""
+    return mask is None or (isinstance(mask, Tensor) and len(mask) > 1)
+
+
+def _check_recurrences(form: packing.Form, model: Any, kwargs: dict[str, Any]) -> None:
+    """Raises `Unfit` if samples may be packed, and a state would run from one into the next as in stock."""
+    if form.has_recurrence and kwargs.get("position_ids") is not None and caches.cache_in(kwargs) is None:
+        reason = None if attention.is_sdpa(model.config) else attention.NOT_SDPA
+        if (
+            reason := reason
+            or packing.obstacle_in_call(model, kwargs)
+            or packing.obstacle_in_layers(form, model)
+        ):
+            raise Unfit(f"its packed samples, if any, would share a recurrent state, since {reason}")
 
 
 def _tokens(kwargs: dict[str, Any]) -> list[Tensor]:
@@ -92,7 +107,7 @@ def _masks_for(sequences: Sequences, given: Any, row_length: int) -> Any:
             spans = (
                 mm.masked_select_rows(spans, padding.is_computed, row_length) if padding else spans.flatten()
             )
-        return sequences.under(pattern, row_length)._replace(spans=spans)
+        return sequences.under(pattern)._replace(spans=spans)
 
     return masks.with_each(given, under) if masks.deferred_in(given) else sequences
 

@@ -4,6 +4,7 @@ They do so to let the tokens of an image, or of a prefix, see each other. Under 
 described, as `Deferred`. The language model then turns it into `Sequences` with spans, or else has it made.
 """
 
+from contextlib import suppress
 from functools import cache, partial
 from typing import Any
 
@@ -28,17 +29,17 @@ def _create_mask(name: str, stock: Method, arguments: dict[str, Any]) -> Any:
     mask = arguments.get("attention_mask")
     if not isinstance(mask, Tensor) or notes.read(mask) is None:
         return stock(**arguments)
-    if name != _FOR_EACH_SORT:
-        return Deferred(masks.wanted(name, arguments), mask, partial(stock, **arguments))
-    sorts = set(getattr(arguments["config"], "layer_types", None) or [None])
-    if not sorts <= _BY_SORT.keys():
-        return stock(**arguments)
     made = cache(partial(stock, **arguments))
 
     def deferred(sort: Any) -> Deferred:
         return Deferred(masks.wanted(_BY_SORT[sort], arguments), mask, lambda: made()[sort])
 
-    return {sort: deferred(sort) for sort in sorts}
+    with suppress(Unfit):
+        if name != _FOR_EACH_SORT:
+            return Deferred(masks.wanted(name, arguments), mask, made)
+        if (sorts := set(getattr(arguments["config"], "layer_types", None) or [None])) <= _BY_SORT.keys():
+            return {sort: deferred(sort) for sort in sorts}
+    return made()
 
 
 def _forward(decoder: str, edited: Method, model: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -27,12 +27,20 @@ def is_decoder(module: nn.Module) -> bool:
     return "input_ids" in source.method_parameters(modules.own_class(module))
 
 
+def _is_compiled(module: nn.Module) -> bool:
+    """Whether it has been through `module.compile()`, or it or its `forward` through `torch.compile`."""
+    has_compiled_forward = hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules or has_compiled_forward
+
+
 def patched_part(model: Any, name: str | None, recipe: Method) -> Any:
-    """Returns that part of the model if it runs such a patch, and no user's hook sees its arguments first."""
+    """Returns that part if it runs such a patch eagerly, and no user's hook sees its arguments first."""
     outer = model._modules.get(name)
     if outer is None or not is_in_force(part := modules.unwrapped(outer), recipe):
         return None
-    return None if hooks.first_users_hook([outer, part]) else part
+    return (
+        None if _is_compiled(outer) or _is_compiled(part) or hooks.first_users_hook([outer, part]) else part
+    )
 
 
 def holds_decoder(module: nn.Module) -> bool:
