@@ -389,7 +389,7 @@ with_a_sliding_window = tiny("qwen2_vl", use_sliding_window=True, sliding_window
 @pytest.mark.parametrize(
     ("build", "option", "reason"),
     [
-        (of_type("glm5_next"), "skip_padding", "layers of deepseek sparse attention"),
+        (of_type("glm5_next"), "skip_padding", "layers of (deepseek sparse|indexed) attention"),
         (of_type("pi0"), "skip_padding", "masks itself, and reads them"),
         (of_type("mllama"), "skip_padding", "cross_attention"),
         (tiny("qwen3_vl", rope_parameters=DYNAMIC_ROPE), "skip_padding", "depend on the padded length"),
