@@ -90,11 +90,17 @@ class Deferred(NamedTuple):
     """Returns stock's mask."""
 
 
+def _each(mask: Any) -> list[Any]:
+    """Returns a language model's masks, which may be a dict with one for each sort of layer."""
+    return list(mask.values()) if isinstance(mask, dict) else [mask]
+
+
 def deferred_in(mask: Any) -> list[Deferred]:
-    """Returns those among a language model's masks, which may be a dict with one for each sort of layer."""
-    return [
-        part for part in (mask.values() if isinstance(mask, dict) else [mask]) if isinstance(part, Deferred)
-    ]
+    return [part for part in _each(mask) if isinstance(part, Deferred)]
+
+
+def are_all_deferred(mask: Any) -> bool:
+    return all(isinstance(part, Deferred) for part in _each(mask))
 
 
 def with_each(mask: Any, function: Callable[[Deferred], Any]) -> Any:

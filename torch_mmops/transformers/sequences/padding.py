@@ -38,8 +38,7 @@ def _forward(
     kwargs = by_name(model, args, kwargs)
     given = kwargs.get("attention_mask")
     deferred = masks.deferred_in(given)
-    is_all_deferred = deferred and (not isinstance(given, dict) or len(deferred) == len(given))
-    mask = deferred[0].padding_mask if is_all_deferred else given
+    mask = deferred[0].padding_mask if deferred and masks.are_all_deferred(given) else given
     plan, ours = None, None
     try:
         if mask is None:
@@ -69,11 +68,8 @@ def _check_recurrences(form: packing.Form, model: Any, kwargs: dict[str, Any]) -
     """Raises `Unfit` if samples may be packed, and a state would run from one into the next as in stock."""
     if form.has_recurrence and kwargs.get("position_ids") is not None and caches.cache_in(kwargs) is None:
         reason = None if attention.is_sdpa(model.config) else attention.NOT_SDPA
-        if (
-            reason := reason
-            or packing.obstacle_in_call(model, kwargs)
-            or packing.obstacle_in_layers(form, model)
-        ):
+        reason = reason or packing.obstacle_in_call(model, kwargs) or packing.obstacle_in_layers(form, model)
+        if reason:
             raise Unfit(f"its packed samples, if any, would share a recurrent state, since {reason}")
 
 

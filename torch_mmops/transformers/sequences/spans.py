@@ -98,10 +98,9 @@ def _prove(model: nn.Module, decoder: str) -> Patch:
                 )
             except (AttributeError, TypeError):
                 raise Unfit("it makes its language model's masks itself, and reads them") from None
-            deferred = masks.deferred_in(given[-1])
-            if len(deferred) != (len(given[-1]) if isinstance(given[-1], dict) else 1):
+            if not masks.are_all_deferred(given[-1]):
                 raise Unfit("it makes its language model's masks itself, in a way that we do not know")
-            for each in deferred:
+            for each in masks.deferred_in(given[-1]):
                 is_real = mask.bool()
                 if not torch.equal(each.make()[:, 0][is_real], _as_square(each.wanted, is_real)[is_real]):
                     raise Unfit("the masks that it makes for its language model are not those that we know")
