@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_mmops.transformers.core import counts, guards, hooks, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import is_in_force
-from torch_mmops.transformers.proof import probe, runner, stubs
+from torch_mmops.transformers.proof import probe, runner, stubs, twins
 
 KIND = "lora"
 SEVERAL = "it has several active adapters"
@@ -156,15 +156,8 @@ class _SameMasks(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _as_twin(module: Any) -> Any:
-    """Makes a new module one that runs no global hook."""
-    vars(module)[hooks.IS_TWIN] = True
-    module._compiled_call_impl = lambda *args: module.forward(*args)
-    return module
-
-
 def _linear(inputs: int, outputs: int, has_bias: bool = False) -> nn.Linear:
-    linear = _as_twin(nn.Linear(inputs, outputs, has_bias, device="meta"))
+    linear = twins.marked(nn.Linear(inputs, outputs, has_bias, device="meta"))
     for name, tensor in modules.tensors(linear).items():
         setattr(linear, name, nn.Parameter(stubs.draw(*tensor.shape) / 4))
     return linear
@@ -182,9 +175,9 @@ def _twin(layer: nn.Module, inputs: int, outputs: int, rank: int) -> Any:
         base_layer=_linear(inputs, outputs, has_bias=True),
         lora_A=nn.ModuleDict({name: _linear(inputs, rank) for name in twin.scaling}),
         lora_B=nn.ModuleDict({name: _linear(rank, outputs) for name in twin.scaling}),
-        lora_dropout=nn.ModuleDict({name: _as_twin(nn.Dropout(0.25)) for name in twin.scaling}),
+        lora_dropout=nn.ModuleDict({name: twins.marked(nn.Dropout(0.25)) for name in twin.scaling}),
     )
-    return _as_twin(twin)
+    return twins.marked(twin)
 
 
 def _prove(layer: nn.Module) -> Patch:

@@ -64,6 +64,13 @@ def _layers_to_keep(layers: nn.ModuleList) -> int:
     return max([2, *(sorts.index(sort) + 1 for sort in set(sorts))])
 
 
+def marked(module: Any) -> Any:
+    """Makes a new module part of a probe, so that its calls are not counted and run no global hook."""
+    vars(module)[hooks.IS_TWIN] = True
+    module._compiled_call_impl = lambda *args, **kwargs: module.forward(*args, **kwargs)
+    return module
+
+
 def twin(
     module: nn.Module,
     substitute: Callable[[Any], nn.Module | None] = lambda part: None,
@@ -104,11 +111,9 @@ def twin(
                 name in settings.BOOKKEEPING or isinstance(value, (Tensor, modules.Opaque)) or is_wrapper
             ):
                 vars(made)[name] = attribute(_private_copy(value) if name in names else value, module, made)
-        vars(made).update({"training": False, "gradient_checkpointing": False, hooks.IS_TWIN: True})
+        vars(made).update(training=False, gradient_checkpointing=False)
         if "_kernel_funcs" in vars(made):  # the Hub's kernels need a GPU
             made._kernel_funcs = {name: type(function)() for name, function in made._kernel_funcs.items()}
-        # Calling it then runs no global hook.
-        made._compiled_call_impl = lambda *args, **kwargs: made.forward(*args, **kwargs)
         made._parameters.update(dict.fromkeys(module._parameters))
         made._buffers.update(dict.fromkeys(module._buffers))
         for name, tensor in modules.tensors(module).items():
@@ -126,7 +131,7 @@ def twin(
         kept = _layers_to_keep(module) if isinstance(module, nn.ModuleList) else None
         made._modules.update({name: None for name, child in module._modules.items() if child is None})
         made._modules.update({name: part(child) for name, child in parts[:kept]})
-        return made
+        return marked(made)
 
     return whole(modules.unwrapped(module))
 
