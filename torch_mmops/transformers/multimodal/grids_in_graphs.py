@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 import torch_mmops as mm
-from torch_mmops.transformers.core import modes
-
-_NOTE = "_mmops_note_in_graph"
+from torch_mmops.transformers.core import notes
 
 
 class Sizes(NamedTuple):
@@ -21,17 +19,6 @@ class Sizes(NamedTuple):
     patches: int
     is_hooked: bool
     """Whether the tower has a hook, which could change the offsets that a block gets."""
-
-
-def attach(tensor: Tensor, note: Any) -> Tensor:
-    """Like `notes.attach`, for a note that holds whatever the tensor's values are. It may be symbolic."""
-    carrier = tensor.view_as(tensor)
-    setattr(carrier, _NOTE, note)
-    return carrier
-
-
-def read(tensor: Tensor) -> Any:
-    return getattr(tensor, _NOTE, None) if modes.is_compiled() else None
 
 
 def attention_seqlens(sizes: Sizes, grid_thw: Tensor, config: Any) -> tuple[Tensor, int]:
@@ -46,4 +33,5 @@ def window_index(
 ) -> tuple[Tensor, Tensor]:
     window = window_size // spatial_merge_size // patch_size
     order, offsets = mm.window_order(grid_thw, window, sizes.patches, None, spatial_merge_size)
-    return order, attach(offsets, sizes.patches if sizes.is_hooked else (window * spatial_merge_size) ** 2)
+    longest = sizes.patches if sizes.is_hooked else (window * spatial_merge_size) ** 2
+    return order, notes.attach_in_graph(offsets, longest)

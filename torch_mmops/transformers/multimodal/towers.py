@@ -14,6 +14,7 @@ import torch_mmops as mm
 from torch_mmops.transformers.core import guards, hooks, modes, modules, notes, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import by_name, parameters_of
+from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import grids_in_graphs
 from torch_mmops.transformers.proof import probe, runner
 
@@ -107,24 +108,18 @@ def _stand_in(ours: Method, stock: Method) -> Method:
     others = [name for name in defaults if name not in (*taken, "kwargs")]
     in_graph = _IN_GRAPHS.get(ours, ours)
 
-    def in_a_graph(given: dict[str, Any]) -> Any:
-        sizes = grids_in_graphs.read(given[GRIDS])
-        if sizes is None or any(given[name] != defaults[name] for name in others):
-            return None
-        return in_graph(sizes, *(given[name] for name in taken))
-
     def function(*args: Any, **kwargs: Any) -> Any:
         given = {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
-        sizes = notes.read(given[GRIDS])
-        is_served = sizes and sizes.grids and all(given[name] == defaults[name] for name in others)
-        result = ours(sizes, *(given[name] for name in taken)) if is_served else in_a_graph(given)
+        sizes, result = notes.read(given[GRIDS]), None
+        if sizes is not None and all(given[name] == defaults[name] for name in others):
+            result = (ours if isinstance(sizes, Sizes) else in_graph)(sizes, *(given[name] for name in taken))
         return stock(*args, **kwargs) if result is None else result
 
     return function
 
 
 def _max_seqlen(stock: Method, cu_seqlens: Tensor, *args: Any, **kwargs: Any) -> int | None:
-    return notes.read(cu_seqlens) or grids_in_graphs.read(cu_seqlens) or stock(cu_seqlens, *args, **kwargs)
+    return notes.read(cu_seqlens) or stock(cu_seqlens, *args, **kwargs)
 
 
 def _forward(edited: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -133,11 +128,11 @@ def _forward(edited: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
     pixels, grids = kwargs.get(parameters_of(tower)[0]), kwargs.get(GRIDS)
     if isinstance(pixels, Tensor) and isinstance(grids, Tensor):
         kwargs[GRIDS] = grids.to(pixels.device, non_blocking=grids.is_cpu)
-        if _READY_MADE.isdisjoint(kwargs) and modes.current(sees_capture=False) == modes.EAGER:
+        if _READY_MADE.isdisjoint(kwargs) and fusing.is_eager() and grids.shape[0]:
             kwargs[GRIDS] = notes.attach(kwargs[GRIDS], Sizes(grids.tolist(), tower))
         elif _READY_MADE.isdisjoint(kwargs) and modes.is_compiled() and pixels.dim() == 2 and grids.shape[0]:
             sizes = grids_in_graphs.Sizes(pixels.shape[0], any(map(hooks.is_watched, tower.modules())))
-            kwargs[GRIDS] = grids_in_graphs.attach(kwargs[GRIDS], sizes)
+            kwargs[GRIDS] = notes.attach_in_graph(kwargs[GRIDS], sizes)
     return edited(tower, **kwargs)
 
 
