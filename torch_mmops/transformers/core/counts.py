@@ -12,7 +12,7 @@ from torch import nn
 from torch._dynamo.comptime import comptime
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torch_mmops.transformers.core import hooks
+from torch_mmops.transformers.core import hooks, modes
 from torch_mmops.transformers.core.patch import Method
 
 DISTRIBUTED = "it is given a DTensor"
@@ -68,7 +68,7 @@ def record(module: nn.Module, kind: str | None, reason: str | None = None, warns
 
 
 def _record_while_tracing(frame: Any) -> None:
-    module = frame.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
+    module = modes.traced_module(frame, "module")
     record(module, *(frame.get_local(name).as_python_constant() for name in ("kind", "reason", "warns")))
 
 

@@ -57,6 +57,11 @@ def is_compiled() -> bool:
     return is_compiling() and _is_this_thread_compiling()
 
 
+def traced_module(frame: Any, name: str) -> Any:
+    """Returns the real module in a variable of the frame that Dynamo's `comptime` hands to its callback."""
+    return frame.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
+
+
 def can_read_the_device() -> bool:
     """Whether shapes may depend on values. A graph of any sort would keep the first ones that it met."""
     return current() == EAGER

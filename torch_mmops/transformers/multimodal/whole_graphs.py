@@ -39,8 +39,7 @@ def _reads_hidden_states(own: type) -> bool:
 
 
 def _install_hooks_while_tracing(frame: Any) -> None:
-    model = frame.get_local("model")._i_will_not_complain_if_bc_breaks_VariableTracker().realize().value
-    for part in model.children():
+    for part in modes.traced_module(frame, "model").children():
         if isinstance(part, PreTrainedModel) and part.main_input_name == "pixel_values":
             maybe_install_capturing_hooks(part)
 
