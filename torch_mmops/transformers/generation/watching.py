@@ -20,19 +20,13 @@ from torch_mmops.transformers.replay.frozen import Snapshot
 _MIXED_PRECISION = "accelerate.utils", "torch.amp"
 # `enable_input_require_grads` puts one on the embedding. It does nothing for a call with no gradient.
 _IDLE_HOOKS = "transformers.modeling_utils", "peft.peft_model", "peft.utils.other"
-_LIBRARIES = *guards.STOCK_PACKAGES, "peft", "bitsandbytes"
 _ALWAYS_READ = settings.BOOKKEEPING | {"config", "_hf_hook", "_compiled_call_impl"}
 _CHANGES = {"STORE_ATTR", "STORE_GLOBAL", "append", "extend"}  # instructions and names
 
 
-def _users_functions(cls: type) -> list[Any]:
-    """Returns the code of a module that is no library's. Even a trial of it may not change an object."""
-    found = [f for f in source.reach(modules.beneath(cls)).functions if not guards.is_by(f, _LIBRARIES)]
-    for function in found:
-        steps = {instruction.opname for instruction in source.instructions(function.__code__)}
-        if _CHANGES & (steps | source.names_in(function)):
-            raise Unfit(f"its {cls.__name__} changes an object, which a graph would not")
-    return found
+def _changes_an_object(function: Any) -> bool:
+    steps = {instruction.opname for instruction in source.instructions(function.__code__)}
+    return bool(_CHANGES & (steps | source.names_in(function)))
 
 
 class Watch:
@@ -100,7 +94,11 @@ class Watch:
         for root, snapshot in zip(self._shells + inner, self._snapshots, strict=True):
             fitness.check(root, snapshot, device)
             classes.update(map(type, (root, *snapshot.parts)))
-        return bool([function for cls in classes for function in _users_functions(cls)])
+        users_code = {cls: fitness.users_functions(cls) for cls in classes}
+        for cls, functions in users_code.items():
+            if any(map(_changes_an_object, functions)):  # which even a trial may not do
+                raise Unfit(f"its {cls.__name__} changes an object, which a graph would not")
+        return any(users_code.values())
 
     def unwatched(self, model: nn.Module) -> Iterator[Tensor]:
         """Yields the tensors that a prompt has left on the model."""

@@ -103,6 +103,11 @@ def _is_known(function: Any, parts: list[nn.Module]) -> bool:
     return callable(function) and guards.is_by(function, _LIBRARIES)
 
 
+def users_functions(cls: type[nn.Module]) -> list[Any]:
+    """Returns the functions that a call of such a module may run, and that are no library's."""
+    return [each for each in source.reach(beneath(cls)).functions if not guards.is_by(each, _LIBRARIES)]
+
+
 def _check_code(cls: type[nn.Module]) -> None:
     """A user's or a remote model's code may use only libraries, its own file's functions and constants."""
     code = source.reach(beneath(cls))
@@ -111,9 +116,7 @@ def _check_code(cls: type[nn.Module]) -> None:
         is_users = isinstance(value, FunctionType) and not guards.is_by(value, _LIBRARIES)
         if is_users and not (value in code.functions or _wraps_one_of(value, code.functions)):
             raise Unfit(f"its {cls.__name__} calls {name}, whose code we cannot follow")
-    for function in code.functions:
-        if guards.is_by(function, _LIBRARIES):
-            continue
+    for function in users_functions(cls):
         outer = {*function.__code__.co_freevars} - {"__class__"}
         outer |= {name for _, name, value in source.globals_of(function) if not _is_constant(value)}
         if outer := outer | source.names_in(function) & {"print", "open"}:
