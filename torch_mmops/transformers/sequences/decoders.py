@@ -32,7 +32,7 @@ from torch_mmops.transformers.sequences import (
     stacks,
     structure,
 )
-from torch_mmops.transformers.sequences.layout import MisplacedSequences, Pattern, Sequences
+from torch_mmops.transformers.sequences.layout import Pattern, Sequences
 
 KIND = padding.KIND
 
@@ -196,13 +196,8 @@ def _probe(model: Any, parts: list[Any]) -> frozenset[Pattern]:
     with probe.patched([*needed, *ours]):
         if reason := stacks.obstacle(form.stack.mixers_in(twin), None):
             raise Unfit(reason)
-        try:
-            vars(twin)[_PATTERNS] = patterns
-            expected.trials[0]()  # which finds the patterns
-            if not expected.is_met():
-                raise Unfit("something other than attention mixes its tokens, or tells their places")
-        except (AttributeError, TypeError, MisplacedSequences):
-            raise Unfit("it uses its mask or its cache outside attention") from None
+        vars(twin)[_PATTERNS] = patterns
+        stacks.check_only_attention_mixes(expected, "its mask or its cache")
     if not model._supports_sdpa and any(pattern.counts_places for pattern in patterns):
         raise Unfit('it has windows, which we serve only under "sdpa", and it does not support that')
     return frozenset(patterns)

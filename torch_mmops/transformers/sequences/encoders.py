@@ -18,7 +18,7 @@ from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, rec
 from torch_mmops.transformers.core.subclasses import by_name, parameters_of
 from torch_mmops.transformers.proof import probe, runner, signatures, tokenwise, twins
 from torch_mmops.transformers.sequences import attention, packing, padding, stacks, structure
-from torch_mmops.transformers.sequences.layout import BIDIRECTIONAL, MisplacedSequences, Sequences
+from torch_mmops.transformers.sequences.layout import BIDIRECTIONAL, Sequences
 from torch_mmops.transformers.sequences.plans import Plan, Request
 
 KIND = padding.KIND
@@ -139,11 +139,7 @@ def _probe(model: Any, parts: list[Any]) -> frozenset[type]:
 
     expected = probe.Expected([partial(trial, False), partial(trial, True)], probe.LOOSE)
     with probe.patched(_patches(twin, _attentions)):
-        try:
-            if not expected.is_met():
-                raise Unfit("something other than attention mixes its tokens, or tells their places")
-        except (AttributeError, TypeError, MisplacedSequences):
-            raise Unfit("it uses its mask outside attention") from None
+        stacks.check_only_attention_mixes(expected, "its mask")
     return _attentions(model, parts)
 
 

@@ -8,7 +8,9 @@ from torch import nn
 from torch_mmops.transformers.core import hooks, modules
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.core.subclasses import is_in_force
+from torch_mmops.transformers.proof import probe
 from torch_mmops.transformers.sequences import attention, recurrences
+from torch_mmops.transformers.sequences.layout import MisplacedSequences
 
 
 class Parts(NamedTuple):
@@ -103,3 +105,16 @@ def obstacle(mixers: Iterable[Any], is_causal: bool | None) -> str | None:
         if attention.drops_out(module):
             return "its attention has dropout: set its rate, such as `attention_dropout`, to 0"
     return None
+
+
+def check_only_attention_mixes(expected: probe.Expected, hidden: str) -> None:
+    """Raises `Unfit` unless a twin that has been patched to drop its padding gives the expected results.
+
+    `hidden` names what only its attention may read, for the reason.
+    """
+    try:
+        expected.trials[0]()  # in which a twin finds the patterns of its masks
+        if not expected.is_met():
+            raise Unfit("something other than attention mixes its tokens, or tells their places")
+    except (AttributeError, TypeError, MisplacedSequences):
+        raise Unfit(f"it uses {hidden} outside attention") from None
