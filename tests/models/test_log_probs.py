@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch_mmops.transformers import report, token_log_probs
 
 import batches
+import every_type
 import tiny_models
 from helpers import OpNames
 from tiny_models import BOTH, assert_close, state_of
@@ -22,7 +23,8 @@ from tiny_models import BOTH, assert_close, state_of
 
 def from_logits(model, temperature=1.0, **inputs):
     labels = inputs["labels"][:, 1:]
-    logs = (model(**inputs).logits[:, -labels.shape[1] - 1 : -1].float() / temperature).log_softmax(-1)
+    logits = model(**inputs).logits[:, -labels.shape[1] - 1 : -1].float()
+    logs = (logits.clamp(min=-1e4) / temperature).log_softmax(-1)  # a model may rule a class out
     picked = -F.nll_loss(logs.transpose(1, 2), labels, reduction="none")
     return picked, -(logs.exp() * logs).sum(-1) * (labels != -100)
 
@@ -72,6 +74,14 @@ def test_pads_that_are_read_keep_their_values(padding, device):
 def test_a_models_own_scale_and_cap(name, settings, device):
     model = language_models.model(name, device, **settings).eval()
     assert is_fused(model, model, language_models.batch("right", device))
+
+
+@pytest.mark.parametrize("temperature", [0.7, 1.0])
+def test_a_model_that_rules_classes_out(temperature, device):
+    """Chameleon gives its image tokens the lowest float, which is -inf at a temperature below 1."""
+    model, batch = every_type.build("chameleon", device)
+    ours, expected = (step(f, model.eval(), batch, temperature) for f in (token_log_probs, from_logits))
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=2e-4)
 
 
 @pytest.mark.parametrize("adapter", ["lora", "lora-on-the-head", "prompt"])

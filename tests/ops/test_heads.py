@@ -134,12 +134,15 @@ def test_the_first_of_equal_classes_is_the_likeliest(device, dtype):
     assert (argmax.view(-1, len(firsts)) == firsts).all()
 
 
-def test_classes_that_cannot_occur_add_no_entropy(device):
+@pytest.mark.parametrize("temperature", [0.5, 1.0])
+@pytest.mark.parametrize("lowest", [-torch.inf, torch.finfo(torch.float32).min])
+def test_classes_that_cannot_occur_add_no_entropy(device, lowest, temperature):
+    """A gradient of more than 1 times the lowest float overflows."""
     x, weight, target = head(device, classes=9001)
-    bias = torch.zeros_like(weight[:, 0]).masked_fill(torch.arange(9001, device=device) < 8900, -torch.inf)
-    args = x, weight, target.clamp(min=8900), bias, 0.5
+    bias = torch.zeros_like(weight[:, 0]).masked_fill(torch.arange(9001, device=device) < 8900, lowest)
+    args, upstream = (x, weight, target.clamp(min=8900), bias, temperature), x.new_full((2, len(x)), 2)
     torch.testing.assert_close(
-        with_gradients(OURS, args), with_gradients(REFERENCE, args), rtol=1e-4, atol=1e-4
+        with_gradients(OURS, args, upstream), with_gradients(REFERENCE, args, upstream), rtol=1e-4, atol=2e-4
     )
 
 

@@ -18,10 +18,19 @@ def _of_targets(logs: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     return picked.masked_fill(is_ignored, 0)
 
 
+def _expectation(logs: Tensor, values: Tensor) -> Tensor:
+    """Returns each row's mean of `values`, under the distribution with these log-probabilities.
+
+    A class that cannot occur is left out. Its value may be so large that its gradient would be inf times 0.
+    """
+    probabilities = logs.exp()
+    return (probabilities * values.masked_fill(probabilities == 0, 0)).sum(-1)
+
+
 def scores(logits: Tensor, target: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
     """Returns each target's log-probability and each row's entropy, or zeros for an ignored row."""
     logs = logits.log_softmax(-1)
-    entropy = -(logs.exp() * logs.masked_fill(logs == -torch.inf, 0)).sum(-1)
+    entropy = -_expectation(logs, logs)
     return _of_targets(logs, target, ignore_index), entropy.masked_fill(target.long() == ignore_index, 0)
 
 
@@ -70,7 +79,7 @@ def linear_kl_div(
         (widened(logits) / temperature).log_softmax(-1) for logits in (F.linear(input, weight), taught)
     )
     p, q = (student, teacher) if reverse else (teacher, student)
-    return (p.exp() * (p - q).masked_fill(p == -torch.inf, 0)).sum(-1)
+    return _expectation(p, p - q)
 
 
 spell_with_extras(
