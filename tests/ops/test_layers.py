@@ -285,22 +285,31 @@ def test_each_backward_is_one_op(device):
         assert [name.split("::")[0] for name in seen.counts.elements() if name != "aten::detach"] == ["mmops"]
 
 
-@pytest.mark.parametrize("is_wanted", [False, True])
-def test_a_weights_gradient_is_computed_only_if_it_is_wanted(is_wanted, device):
+HEADS = {
+    "loss": lambda x, weight: mm.linear_cross_entropy(x, weight, x.argmax(1) % 3),
+    "log_probs": lambda x, weight: sum(mm.linear_log_probs(x, weight, x.argmax(1) % 3)[:2]).sum(),
+    "kl_div": lambda x, weight: mm.linear_kl_div(x, weight, x.flip(0), weight).sum(),
+}
+
+
+@pytest.mark.parametrize("weights", ["wanted", "unasked", "frozen"])
+@pytest.mark.parametrize("name", HEADS)
+def test_a_weights_gradient_is_computed_only_if_it_is_wanted(name, weights, device):
     class Sizes(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             results = op(*args, **(kwargs or {}))
-            if op.name() in ("mmops::_norm_backward", "mmops::_class_gradients"):
+            if op.name() == "mmops::_norm_backward" or op.name().endswith("_gradients"):
                 sizes.append(results[1].numel())
             return results
 
-    x, scale, head = (
-        torch.randn(shape, device=device, requires_grad=True) for shape in ((5, 8), (8,), (3, 8))
+    x = torch.randn(5, 8, device=device, requires_grad=True)
+    scale, head = (
+        torch.randn(shape, device=device, requires_grad=weights != "frozen") for shape in (8, (3, 8))
     )
-    loss, sizes = mm.linear_cross_entropy(mm.rms_norm(x, scale), head, x.argmax(1) % 3), []
+    loss, sizes = HEADS[name](mm.rms_norm(x, scale), head), []
     with Sizes():
-        torch.autograd.grad(loss, [x, scale, head] if is_wanted else [x])
-    assert sizes == ([24, 8] if is_wanted else [0, 0])
+        torch.autograd.grad(loss, [x, scale, head] if weights == "wanted" else [x])
+    assert sizes == ([24, 8] if weights == "wanted" else [0, 0])
 
 
 @pytest.mark.parametrize("is_wanted", [False, True])
