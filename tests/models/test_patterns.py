@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import inspect
 import sys
 
@@ -211,24 +212,36 @@ def test_an_adapter_may_give_a_delta_net_a_state_in_the_pads(adapter):
     assert ("a bias" in reasons(models[1])) == (adapter == "Beft")
 
 
-@pytest.mark.slow
-def test_a_delta_net_on_flash_linear_attention(cuda, monkeypatch):
-    """With Qwen3.5's heads. The oracle is stock's plain PyTorch in float32, on each sample alone."""
+@pytest.fixture
+def model_for_fla(cuda):
+    """It has Qwen3.5's heads. The library tunes its kernels for each shape of head and each dtype."""
     if not fla.is_installed():
         pytest.skip(f"needs {fla.WANTED}")
     model = lm.model("qwen3_5_text", cuda, layer_types=MODELS["qwen3_5_text"]["layer_types"]).bfloat16()
-    mixer, code = model.model.layers[0].linear_attn, sys.modules[type(model).__module__]
+    mixer = model.model.layers[0].linear_attn
     torch.nn.init.uniform_(mixer.A_log, -6, 0)  # a state that lasts
     torch.nn.init.normal_(mixer.conv1d.weight, std=2)
+    return model
+
+
+def keep_stock_off_kernels(model, monkeypatch):
+    code = sys.modules[type(model).__module__]
     for name in "torch_chunk_gated_delta_rule", "causal_conv1d_fn":
         monkeypatch.setattr(code, name, source.innermost(getattr(code, name)))
-    stock, patched = with_patch(model)
+
+
+def assert_near(ours, theirs):
+    assert (ours - theirs).norm() < 0.04 * theirs.norm()
+
+
+@pytest.mark.slow
+def test_a_delta_net_on_flash_linear_attention(model_for_fla, cuda, monkeypatch):
+    """The oracle is stock's plain PyTorch in float32, on each sample alone."""
+    keep_stock_off_kernels(model_for_fla, monkeypatch)
+    stock, patched = with_patch(model_for_fla)
     stock.float()
     lengths = [200, 1, 64, 3, 129]
     inputs = packed(lengths, cuda)
-
-    def assert_near(ours, theirs):
-        assert (ours - theirs).norm() < 0.04 * theirs.norm()
 
     ours = patched(**inputs).logits
     alone = [stock(ids, use_cache=False).logits for ids in inputs["input_ids"].split(lengths, 1)]
@@ -248,6 +261,38 @@ def test_a_delta_net_on_flash_linear_attention(cuda, monkeypatch):
         assert "aten::linalg_solve_triangular" not in seen.names and not reasons(patched)
         for name in ("conv_states", "recurrent_states") * use_cache:
             assert_near(*(getattr(out.past_key_values.layers[0], name)[0] for out in (ours, theirs)))
+
+
+@pytest.mark.slow
+@pytest.mark.caching_allocator
+@pytest.mark.parametrize("skip_padding", [False, True])
+def test_generating_replays_flash_linear_attention(skip_padding, model_for_fla, cuda, monkeypatch):
+    """Rounding may change a token, so the oracle is stock's plain PyTorch in float32, on the tokens that we chose."""
+    kernels = importlib.import_module("fla.ops.gated_delta_rule.fused_recurrent")
+    launch, were_captured = kernels.fused_recurrent_gated_delta_rule_fwd, []
+
+    def noted(*args, **kwargs):
+        were_captured.append(torch.cuda.is_current_stream_capturing())
+        return launch(*args, **kwargs)
+
+    monkeypatch.setattr(kernels, "fused_recurrent_gated_delta_rule_fwd", noted)
+    stock, patched = with_patch(model_for_fla.eval(), skip_padding=skip_padding)
+    inputs, steps = lm.batch([[0] * (70 - n) + [1] * n for n in (70, 3, 64)], cuda, labels=None), 12
+    options = {"max_new_tokens": steps, "eos_token_id": None, "pad_token_id": lm.PAD}
+    tokens = patched.generate(**inputs, **options)
+    out = patched.generate(**inputs, **options, output_logits=True, return_dict_in_generate=True)
+    assert torch.equal(tokens, out.sequences)
+    assert report(patched).calls["generate"] == 2 and not reasons(patched, "generate")
+    assert report(patched).calls["skip_padding"] == 2 * skip_padding and "padded rows" not in reasons(patched)
+    assert were_captured == [False, True, True]  # the trial, and a graph for each call
+
+    keep_stock_off_kernels(stock, monkeypatch)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, steps - 1), value=1)
+    expected = stock.float()(tokens[:, :-1], mask, use_cache=True)
+    for ours, theirs in zip(out.logits, expected.logits[:, -steps:].unbind(1), strict=True):
+        assert_near(ours, theirs)
+    for name in "conv_states", "recurrent_states":
+        assert_near(*(getattr(each.past_key_values.layers[0], name)[0] for each in (out, expected)))
 
 
 @pytest.mark.parametrize("padding", ["left", "none"])
