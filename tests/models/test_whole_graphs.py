@@ -35,29 +35,47 @@ WITH_VIDEOS = [
 # Later releases checkpoint in a way that cannot be traced, and keep stock's position ids for some videos.
 IS_OLDEST = transformers.__version__.startswith("5.17.")
 NAMES = [*GRIDDED, "llava", "gemma3", "internvl"]
+# On CUDA, 16-bit floats reach the fast kernels of attention and of experts. Stock, the oracle, is in float32.
+DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 
 
-def models(name, **options):
-    stock = tiny_models.model(
-        name, "cpu", text={"num_hidden_layers": 1 + (name == ERNIE)}
-    )  # its first is dense
+def models(name, device="cpu", **options):
+    text = {"num_hidden_layers": 1 + (name == ERNIE)}  # its first is dense
+    if name in MOE and DTYPES[device] != torch.float32:  # all experts, or rounding could change the choice
+        text["moe_k" if name == ERNIE else "num_experts_per_tok"] = 8
+    stock = tiny_models.model(name, device, DTYPES[device], text)
     patched = copy.deepcopy(stock)
     patch(patched, **options)
-    return stock, patched
+    return stock.float(), patched
 
 
-def batch_of(name, rows):
+def batch_of(name, rows, device="cpu"):
     if name in GRIDDED:
-        batch = batches.build(name, rows, "cpu")
+        batch = batches.build(name, rows, device, DTYPES[device])
         if "second_per_grid_ts" in batch:
-            batch["second_per_grid_ts"] = torch.arange(len(batch["video_grid_thw"])) + 0.5
+            batch["second_per_grid_ts"] = torch.arange(len(batch["video_grid_thw"]), device=device) + 0.5
         return batch
     tile = image(8, 8) if name == "llava" else image(4, 4)  # as many tokens as the model makes of one
     rows = [[part if isinstance(part, int) else tile for part in row] for row in rows]
-    batch = batches.build(name, rows, "cpu")
+    batch = batches.build(name, rows, device)
     images, types = len(batch.pop("image_grid_thw")), batch.pop("mm_token_type_ids")
-    batch["pixel_values"] = torch.randn(images, 3, 4 * PATCH, 4 * PATCH)
+    batch["pixel_values"] = torch.randn(images, 3, 4 * PATCH, 4 * PATCH).to(device, DTYPES[device])
     return batch | ({"token_type_ids": types} if name == "gemma3" else {})
+
+
+def in_float32(batch):
+    return {name: value.float() if "pixel" in name else value for name, value in batch.items()}
+
+
+def assert_agree(ours, theirs, device, mask=None):
+    """Compares lists of tensors. In 16 bits, those with a `mask` are compared at real tokens, as kernels differ at pads."""
+    if DTYPES[device] == torch.float32:
+        return assert_close(ours, theirs)
+    if mask is not None:
+        ours, theirs = ([tensor[mask.bool()] for tensor in tensors] for tensors in (ours, theirs))
+    floor = 1e-3 * max(tensor.norm() for tensor in theirs)  # some gradients, as of the keys' bias, are noise
+    for own, other in zip(ours, theirs, strict=True):
+        assert (own - other).norm() <= 0.06 * other.norm() + floor
 
 
 def compiled_whole(model, backend="eager"):
@@ -96,44 +114,47 @@ def exported(model, batch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_trains_in_one_graph_under_every_option(name):
-    stock, patched = (model.train() for model in models(name, **BOTH, cuda_graphs=True))
+def test_trains_in_one_graph_under_every_option(name, device):
+    stock, patched = (model.train() for model in models(name, device, **BOTH, cuda_graphs=True))
     if name == "qwen2_5_vl" and IS_OLDEST:  # its tower's blocks have RMSNorms too
         patched.gradient_checkpointing_enable({"use_reentrant": False})
     call, counter = compiled_whole(patched)
     for rows in ROWS:
-        batch = batch_of(name, rows) | {"use_cache": False}
-        ours, loss = call(**batch).loss, stock(**batch).loss
-        assert_close(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss))
+        batch = batch_of(name, rows, device) | {"use_cache": False}
+        ours, loss = call(**batch).loss, stock(**in_float32(batch)).loss
+        assert_agree(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss), device)
     code = counter.graphs[-1].print_readable(print_output=False)  # with its checkpointed parts
     assert_has_our_ops(name, code)
     assert "mmops.linear_cross_entropy" in code
 
 
 @torch.no_grad()
-def test_prefills_images_and_videos_in_one_graph():
+def test_prefills_images_and_videos_in_one_graph(device):
     name = "qwen3_vl"  # which also joins the deepstack features of both
-    stock, patched = (model.eval() for model in models(name))
+    stock, patched = (model.eval() for model in models(name, device))
     call, counter = compiled_whole(patched)
     for rows in WITH_VIDEOS:
-        batch = prompt(batch_of(name, rows))
-        ours, expected = call(**batch), stock(**batch)
-        assert_close(ours.logits, expected.logits)
-        assert_close(ours.past_key_values.layers[0].keys, expected.past_key_values.layers[0].keys)
+        batch = prompt(batch_of(name, rows, device))
+        ours, expected = (
+            [out.logits, out.past_key_values.layers[0].keys.transpose(1, 2)]
+            for out in (call(**batch), stock(**in_float32(batch)))
+        )
+        assert_agree(ours, expected, device, batch["attention_mask"])
         assert torch.equal(patched.model.rope_deltas, stock.model.rope_deltas)
     assert_has_our_ops(name, counter.graphs[-1].code)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_exports_one_program_for_any_images(name):
-    stock, patched = models(name)
+def test_exports_one_program_for_any_images(name, device):
+    stock, patched = models(name, device)
     has_videos = name in ("qwen2_5_vl", ERNIE) and IS_OLDEST
-    prompts = [prompt(batch_of(name, rows)) for rows in (WITH_VIDEOS if has_videos else ROWS)]
+    prompts = [prompt(batch_of(name, rows, device)) for rows in (WITH_VIDEOS if has_videos else ROWS)]
     program = exported(patched, prompts[0])
     assert_has_our_ops(name, program.graph_module.code)
     for module in program.module(), Prefill(patched):  # the export has left the model as it was
         for batch in prompts:
-            assert_close(module(batch), Prefill(stock)(batch))
+            expected = Prefill(stock)(in_float32(batch))
+            assert_agree([module(batch)], [expected], device, batch["attention_mask"])
 
 
 def test_a_program_loads_in_a_process_without_transformers(tmp_path):
