@@ -87,6 +87,7 @@ class Lane:
         graph, self.state.is_capturing = Graph(), True
         try:
             with self, torch.random.fork_rng([]), capture._for_a_capture(), graph:
+                self.last_made = graph.made
                 return graph, function()
         finally:
             self.state.is_capturing = False
@@ -96,6 +97,12 @@ class Lane:
     def borrow(self, result):
         with torch.inference_mode(False):
             return frozen_view(result.detach())
+
+    def borrow_all(self, pool):
+        """It cannot tell which of the last capture's tensors are still owned, so it gives them all."""
+        made, self.last_made = self.last_made.values(), None
+        with torch.inference_mode(False):
+            return [torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()) for tensor in made]
 
     def free_cached_memory(self):
         pass

@@ -2,11 +2,14 @@
 
 import copy
 import gc
+import os
 import pickle
 import random
+import sys
 import threading
 import weakref
 
+import graph_stand_in
 import language_models
 import pytest
 import torch
@@ -16,11 +19,12 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_mmops
 from torch_mmops.transformers import patch, report, token_log_probs, unpatch
-from torch_mmops.transformers.replay import buckets, buffers, capture
+from torch_mmops.transformers.replay import buckets, buffers, capture, frozen
 from torch_mmops.transformers.replay import graphs as layer_graphs
 
 import batches
 import tiny_models
+from helpers import run_python
 from replayed import KIND, calls, chats, reasons, recordings, same_step, text, warm, with_graphs, with_lora
 
 pytestmark = pytest.mark.caching_allocator
@@ -75,8 +79,7 @@ def test_kinds_of_batch(rows, graphs):
     stock, ours = with_graphs(tiny("qwen3_vl", graphs))
     batch = batches.build("qwen3_vl", batches.ROWS[rows], graphs)
     same_step(stock, ours, batch)
-    assert same_step(stock, ours, batch) == (3 if rows == "only-text" else 5)
-    assert (layer_graphs.LEASED in reasons(ours)) == (rows == "videos-and-images")  # the tower runs twice
+    assert same_step(stock, ours, batch) == {"only-text": 3, "videos-and-images": 7}.get(rows, 5)
 
 
 def test_tokens_just_under_at_and_just_over_a_bucket(graphs):
@@ -91,10 +94,19 @@ def test_tokens_beyond_the_largest_bucket(graphs, monkeypatch):
     stock, ours = warm(graphs)
     assert same_step(stock, ours, text([300, 4], graphs)) == 0 and layer_graphs.LARGE in reasons(ours)
     with monkeypatch.context() as changes:
-        changes.delattr("torch_mmops.transformers.replay.calls.read")  # a second one is turned away unread
+        changes.delattr(frozen.Snapshot, "holds")  # a second one is turned away unchecked
         assert same_step(stock, ours, text([100, 4], graphs)) == 0
-    assert not recordings(ours.model.layers[0]), "the eager call must have the memory of their saved tensors"
-    assert [same_step(stock, ours, text([9, 4], graphs)) for _ in range(4)][-1] == 2
+    assert same_step(stock, ours, text([9, 4], graphs)) == 2
+
+
+def test_a_layer_whose_calls_were_too_large_is_checked_again(graphs, monkeypatch):
+    monkeypatch.setattr(layer_graphs, "_WORK_OF_A_MODULE", 250)
+    monkeypatch.setattr(layer_graphs, "_UNCHECKED_CALLS", 1)
+    stock, ours = warm(graphs)
+    batch = text([90, 4], graphs)
+    assert same_step(stock, ours, batch) == 0
+    ours.gradient_checkpointing_enable()  # under which Python takes longer
+    assert [same_step(stock, ours, batch) for _ in range(3)] == [0, 0, 2]
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -173,6 +185,64 @@ def test_a_routers_loss_alone_gives_the_last_experts_no_gradient(graphs):
     assert calls(ours) == 2
 
 
+def test_a_loss_on_the_cached_keys_alone_gives_the_queries_no_gradient(graphs):
+    stock, ours = with_graphs(language_models.model("llama", graphs))
+    for _ in range(2):
+        results = []
+        for model in stock, ours:
+            keys = model(**text([9, 9], graphs) | {"use_cache": True}).past_key_values.layers[1].keys
+            results.append(torch.autograd.grad(keys.square().sum(), [*model.parameters()], allow_unused=True))
+        tiny_models.assert_close(*results)
+    assert calls(ours) == 2
+
+
+def test_recomputing_leaves_out_the_last_product(monkeypatch):
+    with graph_stand_in.installed(monkeypatch):
+        model = with_lora(language_models.model("llama"))
+        model.gradient_checkpointing_enable()
+        (recording,) = recordings(warm("cpu", model)[1].get_decoder().layers[0])
+    forward, backward = (
+        sum("addmm" in op.name() for op, *_ in graph.steps)
+        for graph in (recording.graph, recording.backward.graph)
+    )
+    assert (forward, backward) == (7, 6 + 7)
+
+
+def test_saved_tensors_are_freed_as_in_an_eager_call(cuda):
+    _, ours = warm(cuda)
+    ours.zero_grad()
+    batch = text([9, 4], cuda)
+    before = torch.cuda.memory_allocated()
+    loss = ours(**batch).loss
+    assert torch.cuda.memory_allocated() > before + 32 * 64 * 4 * 8
+    torch.autograd.grad(loss, [*ours.parameters()])
+    assert torch.cuda.memory_allocated() <= before + 1024 and calls(ours) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync",
+        "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True",
+    ],
+)
+def test_other_allocators(setting, cuda):
+    program = """
+        import torch, language_models, replayed, tiny_models
+        from torch_mmops.transformers import report
+        stock, ours = replayed.with_graphs(language_models.model("llama", "cuda"))
+        steps = [replayed.same_step(stock, ours, replayed.text([n, 4], "cuda")) for n in (9, 9, 90)]
+        batch = replayed.text([9, 4], "cuda", "left")
+        assert torch.equal(*(tiny_models.generate(model, batch) for model in (stock, ours)))
+        print(steps, "allocator" in str(report(ours).fallbacks.get("generate")))
+    """
+    name, value = setting.split("=")
+    printed = run_python(program, **{name: value, "PYTHONPATH": os.pathsep.join(sys.path)})
+    assert printed.strip() == ("[0, 2, 2] False" if "expandable" in value else "[0, 0, 0] True")
+
+
 def test_an_idle_bank_of_experts_gets_no_gradient(graphs):
     stock, ours = with_graphs(tiny(tiny_models.ERNIE, graphs))
     batch = tiny_models.batch(tiny_models.ERNIE, graphs, images=False)
@@ -242,7 +312,7 @@ def test_two_forwards_and_then_one_backward(checkpoints, graphs):
             model(**text([7, 7], graphs, seed=1))
         results.append(torch.autograd.grad(chosen - 2 * rejected, [*model.parameters()]))
     tiny_models.assert_close(results[1], results[0])
-    assert calls(ours) == (6 if checkpoints else 4)
+    assert calls(ours) == 6
 
 
 def test_a_retained_graph_and_a_forward_with_no_backward(graphs):
@@ -253,9 +323,8 @@ def test_a_retained_graph_and_a_forward_with_no_backward(graphs):
     loss = ours(**batch).loss
     assert calls(ours) == 6
     tiny_models.assert_close(torch.autograd.grad(loss, weights, retain_graph=True), expected)
-    assert same_step(stock, ours, text([8, 5], graphs, seed=2)) == 0
+    assert same_step(stock, ours, text([8, 5], graphs, seed=2)) == 2
     tiny_models.assert_close(torch.autograd.grad(loss, weights), expected)
-    assert same_step(stock, ours, batch) == 2, "a loss that is kept after its backward holds nothing"
     with pytest.raises(RuntimeError, match="a second time"):
         loss.backward()
 
@@ -490,24 +559,11 @@ def test_buckets_hold_their_calls_and_stop_growing():
     tokens = filler = 0
     for _ in range(4000):
         size = int(draw.lognormvariate(6.5, 0.4))
-        assert chooser.is_worth_a_replay(size, saves=True, has_pool=bool(captured))
         captured.add(bucket := chooser.choose(size, captured))
         assert bucket >= size
         tokens, filler = tokens + size, filler + bucket - size
         counts.append(len(captured))
     assert counts[99] <= 16 and counts[-1] <= 32 and filler < 0.1 * tokens
-
-
-def test_graphs_that_save_tensors_go_by_the_mean_size():
-    def choices(saves, *sizes):
-        chooser, made = buckets.Buckets(1, 1000), [False]
-        for size in sizes:
-            made.append(chooser.is_worth_a_replay(size, saves, has_pool=made[-1]))
-        return made[1:]
-
-    assert choices(False, 500, 1500, 900) == [True, False, True]
-    assert choices(True, 500, 1500, 1500, 3000) == [True, True, True, False]
-    assert choices(True, 2000, 500, 2000) == [False] * 3
 
 
 @pytest.mark.parametrize("tokens_each", [1, 4, 729])

@@ -37,6 +37,16 @@ def together(x: Any, *layers: Any) -> list[Tensor] | None:
     return _projections(x, [modules.tensor(layer, "weight") for layer in layers], biases)
 
 
+def edges_from(node: Any, output: int) -> Any:
+    """Returns the edges along which a node of autograd passes on the gradient of one of its outputs.
+
+    That of `together` has an edge for the input, and two for each layer. A layer's result uses only its own.
+    """
+    edges = node.next_functions
+    is_ours = node.name() == "MmopsProjectionsBackward"
+    return (edges[0], *edges[1 + 2 * output : 3 + 2 * output]) if is_ours else edges
+
+
 def linear(x: Any, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Returns `F.linear(x, weight, bias)`."""
     return _projections(x, [weight], [bias])[0] if is_learning(x) else F.linear(x, weight, bias)

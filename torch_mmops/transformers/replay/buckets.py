@@ -13,7 +13,6 @@ _LEAST_TOKENS_IN_A_STEP = 32
 _HEADROOM = 1 / 4  # of a bucket that is the largest so far, so that the next record needs no other
 _LEAST_TOLERANCE, _MOST_TOLERANCE, _CALLS_TO_TOLERATE_ALL = 1 / 8, 1 / 2, 96
 _CAPTURE = 2  # its time, in eager calls
-_LEEWAY_OF_THE_MEAN, _LEEWAY_OF_A_CALL = 1.25, 4
 
 
 def round_up(size: int, tokens_each: int = 1) -> int:
@@ -28,25 +27,11 @@ class Buckets:
     def __init__(self, tokens_each: int, break_even: int) -> None:
         """`break_even` is the number of tokens whose kernels take as long as Python does in an eager call."""
         self.tokens_each, self.break_even = tokens_each, break_even
-        self._calls, self._tokens, self._wasted = 0, 0, Counter[int]()
-
-    def count(self, tokens: int) -> None:
-        self._calls, self._tokens = self._calls + 1, self._tokens + tokens
-
-    def is_worth_a_replay(self, size: int, saves: bool, has_pool: bool) -> bool:
-        """Counts a call, and returns whether it would wait for Python.
-
-        A graph that `saves` tensors for backward keeps a pool for them, which must be given up before any
-        eager call. So those calls go by the mean of their sizes, and do not change sides for a small reason.
-        """
-        self.count(tokens := size * self.tokens_each)
-        if not saves:
-            return tokens <= self.break_even
-        most_on_average = self.break_even * (_LEEWAY_OF_THE_MEAN if has_pool else 1)
-        return self._tokens <= self._calls * most_on_average and tokens <= _LEEWAY_OF_A_CALL * self.break_even
+        self._calls, self._wasted = 0, Counter[int]()
 
     def choose(self, size: int, captured: Collection[int]) -> int:
         """Returns the bucket for a call. If that is not in `captured`, it is worth a capture."""
+        self._calls += 1
         tight = round_up(size, self.tokens_each)
         if tight in captured:
             return tight

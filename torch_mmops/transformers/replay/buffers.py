@@ -65,12 +65,12 @@ def _ZEROS() -> None:
 
 
 class Buffers:
-    """The inputs and the scratch memory of a device's layers. It is freed with the last of those."""
+    """The inputs and the working memory of a device's layers. It is freed with the last of those."""
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
-        self.scratch = Pool()
-        """For graphs that keep nothing from one layer's call to the next."""
+        self.pool = Pool()
+        """For all the graphs, which keep nothing from one layer's call to the next."""
         self.chain = Chain()
         self._memories: weakref.WeakValueDictionary[Hashable, _Memory] = weakref.WeakValueDictionary()
 

@@ -14,13 +14,17 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from torch_mmops.transformers.core.patch import Unfit
+
 Result = TypeVar("Result")
 Graph = torch.cuda.CUDAGraph
+_WORD = torch.int16  # torch gives each block of threads a fixed count of elements to copy
 
 
 class Pool:
@@ -30,6 +34,12 @@ class Pool:
         self.handle: Any = None
         self.anchor: Graph | None = None
         """The first graph. torch refuses a handle whose graphs have all been freed."""
+
+
+def _has_pools(device: torch.device) -> bool:
+    """Whether torch's own allocator is in use, and caches. Otherwise it counts no tensor, such as this one."""
+    _counted = torch.empty(1, device=device)
+    return torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_allocated(device) > 0
 
 
 class Lane:
@@ -45,6 +55,7 @@ class Lane:
         self.multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         self._capturing, self._last = torch.cuda.Stream(device), torch.cuda.current_stream(device)
         self._workspaces = torch.cuda.graph_pool_handle()
+        self._has_pools = _has_pools(device)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -60,6 +71,8 @@ class Lane:
 
         Whatever it raises, the device and the pool stay usable. `kind` may also be `PlainGraph`.
         """
+        if not self._has_pools:
+            raise Unfit("a graph needs torch's own caching allocator, which is not in use")
         with self, _for_a_capture(), self._on_the_capturing_stream():
             self._make_workspaces()
             graph, pool.handle = kind(), pool.handle or torch.cuda.graph_pool_handle()
@@ -80,10 +93,24 @@ class Lane:
         It is valid from a replay of that graph to the next replay of any other in its pool.
         """
         owner = result.untyped_storage()
-        storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), self.device, owner.nbytes())
+        whole = self._at(owner.data_ptr(), owner.nbytes(), result.dtype)
         with torch.inference_mode(False):
-            view = torch.empty(0, dtype=result.dtype, device=self.device)
-            return view.set_(storage, result.storage_offset(), result.shape, result.stride())
+            return whole.as_strided_(result.shape, result.stride(), result.storage_offset())
+
+    def borrow_all(self, pool: Pool) -> list[Tensor]:
+        """Borrows all the memory in the pool that some tensor still owns, in as few runs as it makes."""
+        runs: list[range] = []
+        for segment in torch.cuda.memory_snapshot(pool.handle, include_traces=False):
+            start = segment["address"]
+            for is_owned, blocks in groupby(segment["blocks"], lambda b: b["state"] == "active_allocated"):
+                run = range(start, start := start + sum(block["size"] for block in blocks))
+                runs += [run] * is_owned
+        return [self._at(run.start, len(run), _WORD) for run in runs]
+
+    def _at(self, address: int, size: int, dtype: torch.dtype) -> Tensor:
+        storage = torch._C._construct_storage_from_data_pointer(address, self.device, size)
+        with torch.inference_mode(False):
+            return torch.empty(0, dtype=dtype, device=self.device).set_(storage)
 
     def free_cached_memory(self) -> None:
         """Gives the driver what the allocator holds unused. A pool cannot take that during a capture."""

@@ -7,22 +7,32 @@ goes to the copy, where it is noticed.
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from torch_mmops._calls import identities
+from torch_mmops.transformers.core.modules import Opaque
 from torch_mmops.transformers.moe import experts
 from torch_mmops.transformers.replay.frozen import Snapshot
 
 
 class LayerCopy:
-    def __init__(self, layer: nn.Module, snapshot: Snapshot, is_filler: Tensor | None) -> None:
-        """Any experts in the copy skip the rows where `is_filler`."""
-        self.weights = [t.detach().requires_grad_() if t.requires_grad else t for t in snapshot.tensors]
+    """It serves every capture while its snapshot holds, and does not keep the layer's graphs alive."""
+
+    def __init__(self, layer: nn.Module, snapshot: Snapshot) -> None:
+        with torch.inference_mode(False):
+            self.weights = [t.detach().requires_grad_() if t.requires_grad else t for t in snapshot.tensors]
         """In the order of the snapshot's tensors."""
         self._made: dict[int, Any] = dict(zip(map(id, snapshot.tensors), self.weights, strict=True))
-        self._is_filler, self._dicts = is_filler, list[dict[str, Any]]()
+        self._dicts, self.experts = list[dict[str, Any]](), list[nn.Module]()
         self.module = self._copy(layer)
+        self._identities = identities(tuple(self._dicts), ())
+
+    def skip_filler(self, is_filler: Tensor) -> None:
+        """Makes its experts skip these rows."""
+        for part in self.experts:
+            vars(part)[experts.IS_FILLER] = is_filler
         self._identities = identities(tuple(self._dicts), ())
 
     def has_changed(self) -> bool:
@@ -34,7 +44,7 @@ class LayerCopy:
             return self._made.get(id(module))
         copy = self._made[id(module)] = object.__new__(type(module))
         state = vars(copy)
-        state.update(vars(module))
+        state.update({name: None if isinstance(v, Opaque) else v for name, v in vars(module).items()})
         for name in filter(state.get, ("_parameters", "_buffers")):
             state[name] = {key: self._made.get(id(tensor)) for key, tensor in state[name].items()}
         if module._modules:
@@ -42,6 +52,6 @@ class LayerCopy:
         if isinstance(module, GradientCheckpointingLayer):  # newer releases checkpoint inside `forward`
             state["gradient_checkpointing"] = False
         if experts.is_ours(module):
-            state[experts.IS_FILLER] = self._is_filler
+            self.experts.append(copy)
         self._dicts += state, state["_parameters"], state["_buffers"], state["_modules"]
         return copy

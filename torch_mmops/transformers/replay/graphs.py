@@ -6,7 +6,6 @@ state has a *family* of graphs for each form of call, and a family has a recordi
 
 import logging
 import math
-import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,10 +18,10 @@ from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.replay import buffers, effects, filler_proof, fitness, frozen, running
 from torch_mmops.transformers.replay.buckets import Buckets
 from torch_mmops.transformers.replay.calls import Call
-from torch_mmops.transformers.replay.capture import Lane, Pool
+from torch_mmops.transformers.replay.capture import Lane
+from torch_mmops.transformers.replay.copies import LayerCopy
 from torch_mmops.transformers.replay.frozen import Snapshot
 from torch_mmops.transformers.replay.recording import Recording
-from torch_mmops.transformers.replay.running import Lease
 from torch_mmops.transformers.replay.traits import Traits
 
 
@@ -32,7 +31,6 @@ class Routine(Unfit):
 
 FIRST_CALL = "it is the layer's first call as it is now set up"
 LARGE = "its kernels take longer than Python does"
-LEASED = "an earlier call's backward still needs the graph's saved tensors"
 NO_MEMORY = "there was no memory for a capture"
 
 _MOST_STATES, _MOST_FAMILIES = 4, 16
@@ -40,14 +38,22 @@ _MOST_STATES, _MOST_FAMILIES = 4, 16
 # each module that has weights. On an H100 with a quick host, the kernels then take as long as Python does.
 _WORK_OF_A_MODULE = 5.5e6
 _UNDER_CHECKPOINTING = 1.5  # whose hooks add to Python's time
+# After a call that is too large, this many more are turned away with no look at the layer. Its eager call is
+# right whatever has changed.
+_UNCHECKED_CALLS = 16
 
 
 class _Family:
-    def __init__(self, buckets: Buckets) -> None:
-        self.buckets, self.recordings = buckets, dict[int, Recording]()
+    def __init__(self, layer: nn.Module, call: Call, break_even: int) -> None:
+        self.buckets = Buckets(math.prod(call.layout.filled(1)), break_even)
+        self.recordings: dict[int, Recording] = {}
         self.obstacle: str | None = None
         self.too_large = math.inf
         """The least bucket for which there was no memory."""
+        try:
+            filler_proof.check(layer, call)
+        except Unfit as unfit:
+            self.obstacle = str(unfit)
 
 
 class _State:
@@ -55,8 +61,8 @@ class _State:
         self.snapshot = snapshot
         """The first. It keeps alive the objects whose ids are in its key."""
         self.families: dict[Hashable, _Family] = {}
-        self.outgrown: dict[bool, Buckets] = {}
-        """With and without gradients: the history of the last call, if that was too large to replay."""
+        self._work = _WORK_OF_A_MODULE * lane.multiprocessors
+        self._work *= sum(bool(part._parameters) for part in snapshot.parts)
         self.settings_met: set[Hashable] = set()
         self.records_outputs = any(map(fitness.records_outputs, snapshot.parts))
         self.obstacle: str | None = None
@@ -65,6 +71,14 @@ class _State:
             self.traits = Traits.of(layer)
         except Unfit as unfit:
             self.obstacle = str(unfit)
+
+    def break_even(self, hidden_states: Tensor) -> int:
+        """Returns the number of such tokens whose kernels take as long as Python does in an eager call."""
+        recomputes = self.traits.recomputes and torch.is_grad_enabled()
+        return int(self._work * (_UNDER_CHECKPOINTING if recomputes else 1) / hidden_states.shape[-1] ** 2)
+
+    def is_too_large(self, hidden_states: Tensor) -> bool:
+        return math.prod(hidden_states.shape[:-1]) > self.break_even(hidden_states)
 
 
 def _used(items: dict[Any, Any], key: Hashable, value: Any, most: int) -> Any:
@@ -83,14 +97,18 @@ class LayerGraphs(modules.Opaque):
         self.buffers = buffers.of(lane)
         self._states: dict[Hashable, _State] = {}
         self._present: tuple[Snapshot, _State] | None = None
-        self._saved, self._most_saved = Pool(), 0
-        """For the tensors that forward graphs save, and the most tokens for which it has held those."""
-        self._lease: Any = lambda: None
+        self._copy: LayerCopy | None = None
+        """Of the layer as its present snapshot has it, once a capture has needed that."""
+        self._unchecked_calls = 0
 
-    def check(self, layer: nn.Module) -> Traits:
-        """Returns the layer's traits as it is now, or raises `Unfit` if it cannot be replayed so."""
+    def check(self, layer: nn.Module, hidden_states: Tensor) -> Traits:
+        """Returns the layer's traits as it is now, or raises `Unfit` if it cannot be replayed on this input."""
+        if self._unchecked_calls and self._present and self._present[1].is_too_large(hidden_states):
+            self._unchecked_calls -= 1
+            raise Routine(LARGE)
+        self._unchecked_calls = 0
         if self._present is None or not self._present[0].holds(layer):
-            self._present = None
+            self._present = self._copy = None
             fitness.check_parts([layer, *modules.parts_of(layer)])  # FSDP's state is too large to look into
             snapshot = Snapshot(layer)
             addresses = set(snapshot.addresses)
@@ -99,52 +117,33 @@ class LayerGraphs(modules.Opaque):
             }
             state = self._states.get(snapshot.key) or _State(layer, snapshot, self.buffers.lane)
             self._present = snapshot, _used(self._states, snapshot.key, state, _MOST_STATES)
-        if reason := self._present[1].obstacle:
-            raise Unfit(reason)
-        return self._present[1].traits
-
-    def check_size(self, hidden_states: Tensor) -> None:
-        """Raises `Routine` for another call that is too large, before the time that reading it would take."""
-        assert self._present
-        if buckets := self._present[1].outgrown.get(torch.is_grad_enabled()):
-            if (tokens := math.prod(hidden_states.shape[:-1])) > buckets.break_even:
-                buckets.count(tokens)
-                raise Routine(LARGE)
-            del self._present[1].outgrown[torch.is_grad_enabled()]
+        if (state := self._present[1]).obstacle:
+            raise Unfit(state.obstacle)
+        if state.is_too_large(hidden_states):
+            self._unchecked_calls = _UNCHECKED_CALLS
+            raise Routine(LARGE)
+        return state.traits
 
     def replay(self, layer: nn.Module, call: Call) -> Any:
         """Returns the result of a layer that `check` has passed, or raises `Unfit` having done nothing."""
         assert self._present
-        (snapshot, state), layout = self._present, call.layout
+        snapshot, state = self._present
         settings = frozen.torch_settings(self.buffers.lane.device.type)
         if settings not in state.settings_met:  # it lets libraries set up, and a passing state cost nothing
             state.settings_met.add(settings)
             raise Routine(FIRST_CALL)
-        learns = torch.is_grad_enabled() and (
-            snapshot.learns or any(s.requires_grad for s in call.form.slots)
-        )
-        saves = learns and not state.traits.recomputes
-        if saves and self._lease():
-            raise Routine(LEASED)
 
         wanted = effects.wanted_outputs() if state.records_outputs else ()
         form = settings, call.form, wanted
-        family = state.families.get(form) or self._family(layer, snapshot, call, learns and not saves)
+        family = state.families.get(form) or _Family(layer, call, state.break_even(call.tensors[0]))
         _used(state.families, form, family, _MOST_FAMILIES)
         if family.obstacle:
             raise Unfit(family.obstacle)
-        if not family.buckets.is_worth_a_replay(layout.size, saves, has_pool=self._most_saved > 0):
-            state.outgrown[torch.is_grad_enabled()] = family.buckets
-            raise Routine(LARGE)
 
-        bucket = family.buckets.choose(layout.size, family.recordings)
-        recording = family.recordings.get(bucket)
-        if recording is None:
-            recording = self._capture(layer, snapshot, call, wanted, bucket, family, saves)
-            family.recordings[bucket] = recording
-        lease = Lease() if saves else None
-        self._lease = weakref.ref(lease) if lease else self._lease
-        return running.run(recording, call, snapshot, lease)
+        bucket = family.buckets.choose(call.layout.size, family.recordings)
+        if bucket not in family.recordings:
+            family.recordings[bucket] = self._capture(layer, call, wanted, bucket, family)
+        return running.run(family.recordings[bucket], call, snapshot)
 
     @contextmanager
     def first_call(self) -> Iterator[None]:
@@ -163,50 +162,21 @@ class LayerGraphs(modules.Opaque):
         """Whether the layer's tensors have moved since one of its captures."""
         return any(state.snapshot.has_moved() for state in self._states.values())
 
-    def free_saved_tensors(self) -> None:
-        """Drops the graphs that save tensors for backward, with their pool."""
-        if self._most_saved:
-            for family in (f for state in self._states.values() for f in state.families.values()):
-                family.recordings = {b: r for b, r in family.recordings.items() if r.pool is not self._saved}
-            self._saved, self._most_saved = Pool(), 0
-
-    def _family(self, layer: nn.Module, snapshot: Snapshot, call: Call, recomputes: bool) -> _Family:
-        work = (
-            _WORK_OF_A_MODULE
-            * self.buffers.lane.multiprocessors
-            * (_UNDER_CHECKPOINTING if recomputes else 1)
-        )
-        work *= sum(bool(part._parameters) for part in snapshot.parts)
-        break_even = int(work / call.tensors[0].shape[-1] ** 2)
-        family = _Family(Buckets(math.prod(call.layout.filled(1)), break_even))
-        try:
-            filler_proof.check(layer, call)
-        except Unfit as unfit:
-            family.obstacle = str(unfit)
-        return family
-
     def _capture(
-        self,
-        layer: nn.Module,
-        snapshot: Snapshot,
-        call: Call,
-        wanted: tuple[str, ...],
-        bucket: int,
-        family: _Family,
-        saves: bool,
+        self, layer: nn.Module, call: Call, wanted: tuple[str, ...], bucket: int, family: _Family
     ) -> Recording:
+        assert self._present
+        snapshot, state = self._present
         if bucket >= family.too_large:
             raise Unfit(NO_MEMORY)
-        lane, tokens = self.buffers.lane, math.prod(call.layout.filled(bucket))
-        if saves and tokens > self._most_saved:
-            # Smaller buckets fit in the blocks of a larger one, but a larger one would add blocks of its own.
-            self.free_saved_tensors()
-            lane.free_cached_memory()
-            self._most_saved = tokens
-        pool = self._saved if saves else self.buffers.scratch
         for _ in range(2):
+            copy, self._copy = self._copy or LayerCopy(layer, snapshot), None  # a failure may change it
             try:
-                return Recording(layer, snapshot, call, wanted, bucket, self.buffers, pool)
+                recording = Recording(copy, call, wanted, bucket, self.buffers, state.traits.recomputes)
+                if copy.has_changed() or not snapshot.holds(layer):
+                    raise Unfit("it changes its own attributes")
+                self._copy = copy
+                return recording
             except torch.OutOfMemoryError:
                 pass  # its traceback holds the failed capture's tensors
             except Exception as error:
@@ -216,6 +186,6 @@ class LayerGraphs(modules.Opaque):
                 if isinstance(error, (Unfit, RuntimeError)):  # as for a sync, which an eager call may make
                     raise Unfit(family.obstacle) from None
                 raise
-            lane.free_cached_memory()
+            self.buffers.lane.free_cached_memory()
         family.too_large = bucket
         raise Unfit(NO_MEMORY)

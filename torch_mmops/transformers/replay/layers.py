@@ -16,7 +16,7 @@ from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, rec
 from torch_mmops.transformers.core.subclasses import parameters_of
 from torch_mmops.transformers.replay import calls, capture, effects, fitness
 from torch_mmops.transformers.replay.calls import Call
-from torch_mmops.transformers.replay.graphs import FIRST_CALL, LEASED, LayerGraphs, Routine
+from torch_mmops.transformers.replay.graphs import FIRST_CALL, LayerGraphs, Routine
 from torch_mmops.transformers.replay.traits import Traits, mixers_in
 from torch_mmops.transformers.sequences import attention, caches
 from torch_mmops.transformers.sequences.layout import Sequences
@@ -41,8 +41,6 @@ def _call(stock: Method, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
             out = _replay(graphs, layer, hidden, args, kwargs)
         except Unfit as unfit:
             reason, is_routine = str(unfit), isinstance(unfit, Routine)
-            if torch.is_grad_enabled() and reason != LEASED:  # the eager call needs that memory
-                graphs.free_saved_tensors()
         else:
             for record in layer._forward_hooks.values():
                 record(layer, args, out)
@@ -63,8 +61,7 @@ def _replay(
     if cache is not None and hidden.shape[1] == 1:
         raise Routine(_FILLED)
     fitness.check_modes()
-    traits, chain = graphs.check(layer), graphs.buffers.chain
-    graphs.check_size(hidden)
+    traits, chain = graphs.check(layer, hidden), graphs.buffers.chain
     if cache is not None and not all(caches.is_empty_at(cache, place) for place in traits.places_in_cache):
         raise Routine(_FILLED)
     call = chain.read(traits.interface, args, kwargs)

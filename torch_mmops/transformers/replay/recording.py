@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils.checkpoint import checkpoint
 
 from torch_mmops.transformers.core import source
 from torch_mmops.transformers.core.patch import Unfit
-from torch_mmops.transformers.moe import experts
+from torch_mmops.transformers.layers import projections
 from torch_mmops.transformers.replay import calls, effects
 from torch_mmops.transformers.replay.buffers import Buffers, Input
-from torch_mmops.transformers.replay.calls import Call
-from torch_mmops.transformers.replay.capture import Graph, Pool
+from torch_mmops.transformers.replay.calls import Call, Form
+from torch_mmops.transformers.replay.capture import Graph
 from torch_mmops.transformers.replay.copies import LayerCopy
-from torch_mmops.transformers.replay.frozen import Snapshot
 from torch_mmops.transformers.replay.slots import Layout, Slot, Sort
 
 _IS_FILLER = Slot(Sort.FLAT, torch.bool, after=(1,), filler=True)
@@ -23,6 +24,8 @@ _IS_FILLER = Slot(Sort.FLAT, torch.bool, after=(1,), filler=True)
 
 class Backward(NamedTuple):
     graph: Graph
+    saved: list[Tensor]
+    """The memory in which the forward graph leaves what this one reads."""
     seeds: list[Input | None]
     """For each result, where its gradient goes, if it has one."""
     of_inputs: list[Tensor | None]
@@ -38,69 +41,63 @@ class Recording:
 
     def __init__(
         self,
-        layer: nn.Module,
-        snapshot: Snapshot,
+        copy: LayerCopy,
         call: Call,
         wanted: tuple[str, ...],
         bucket: int,
         buffers: Buffers,
-        pool: Pool,
+        recomputes: bool,
     ) -> None:
         """Captures the layer.
 
         Args:
-            layer: the module.
-            snapshot: of the layer as it is now.
+            copy: of the layer as it is now.
             call: any call of the form that the graphs are to serve.
             wanted: the names of the outputs that are collected from inside the layer.
             bucket: the size at which they run.
             buffers: of the layer's device.
-            pool: for the forward graph, and so for the tensors that it saves for backward.
+            recomputes: whether backward computes again what forward would save, as under checkpointing.
         """
-        self.buffers, self.bucket, self.pool = buffers, bucket, pool
+        self.buffers, self.bucket, self.recomputes = buffers, bucket, recomputes
         lane, layout = buffers.lane, call.layout
         self.inputs = [
             buffers.input(place, slot, layout, bucket) for place, slot in enumerate(call.form.slots)
         ]
         self.is_filler: Input | None = None
-        if any(map(experts.is_ours, snapshot.parts)):
+        if copy.experts:
             self.is_filler = buffers.input("filler", _IS_FILLER, layout, bucket)
+            copy.skip_filler(self.is_filler.tensor)
 
         with torch.no_grad():  # for whatever does run during a capture, as all does in the tests' stand-in
             self.load(call.tensors, layout)
         with torch.inference_mode(False):
             pairs = zip(self.inputs, call.form.slots, strict=True)
             given = [each.tensor.detach().requires_grad_(slot.requires_grad) for each, slot in pairs]
-            copy = LayerCopy(layer, snapshot, self.is_filler.tensor if self.is_filler else None)
         versions, holders = _versions(given + copy.weights), _holders(copy.weights)
 
+        run = partial(_run, copy.module, call.form, wanted, bucket)
+        if recomputes and torch.is_grad_enabled():  # `running.py` restores the random state
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         self.slots: list[Slot] = []
         results: list[Tensor] = []
 
         def forward() -> Any:
-            cache = effects.CacheStandIn()
-            with effects.collecting(wanted) as collected:
-                out = copy.module.forward(
-                    **dict(calls.filled_in(call.form.arguments, iter(given), bucket, cache))
-                )
-            outputs = tuple((name, tuple(found)) for name, found in collected.items() if found)
+            out, updates, collected = run(*given)
             form_of = partial(self._form_of, layout=layout, tensors=results)
-            return form_of(out), form_of(tuple(cache.updates), is_cached=True), form_of(outputs)
+            return form_of(out), form_of(updates, is_cached=True), form_of(collected)
 
-        self.graph, self.form = lane.capture(forward, pool)
+        self.graph, self.form = lane.capture(forward, buffers.pool)
         """`form` is that of the layer's result, its cache's updates and its collected outputs."""
         if _versions(given + copy.weights) != versions:
             raise Unfit("it writes to its arguments, its weights or its buffers")
-        if copy.has_changed() or not snapshot.holds(layer):
-            raise Unfit("it changes its own attributes")
         self.results = list(map(lane.borrow, results))
         self.held = [place for place, count in enumerate(_holders(copy.weights)) if count != holders[place]]
         """The places of the snapshot's tensors that autograd holds. The others may change before backward."""
         self.is_random: bool | None = None
-        """Whether the forward graph draws random numbers, once a replay has shown that."""
-        self.backward = None
-        if any(result.requires_grad for result in results):
-            self.backward = self._capture_backward(results, given, copy.weights, layout)
+        """Whether backward must draw forward's random numbers again, once a replay has shown that."""
+        roots = [get_gradient_edge(result) if result.requires_grad else None for result in results]
+        results.clear()  # so that the pool holds only what backward needs
+        self.backward = self._capture_backward(roots, given, copy.weights, layout) if any(roots) else None
 
     def _form_of(self, value: Any, layout: Layout, tensors: list[Tensor], is_cached: bool = False) -> Any:
         """Returns results with a slot in place of each tensor, which is appended to `tensors`."""
@@ -124,21 +121,22 @@ class Recording:
         return slot
 
     def _capture_backward(
-        self, results: list[Tensor], given: list[Tensor], weights: list[Tensor], layout: Layout
+        self, roots: list[GradientEdge | None], given: list[Tensor], weights: list[Tensor], layout: Layout
     ) -> Backward:
-        lane, leaves = self.buffers.lane, [tensor for tensor in given + weights if tensor.requires_grad]
-        roots = [result for result in results if result.requires_grad]
-        under = list(map(_leaves_under, results))
+        lane, pool = self.buffers.lane, self.buffers.pool
+        leaves = [tensor for tensor in given + weights if tensor.requires_grad]
+        under = [_leaves_under(root) if root else set() for root in roots]
         if not all(map(set(map(id, leaves)).issuperset, under)):
             raise Unfit("it uses a trainable tensor that is not one of its parameters")
+        saved = [] if self.recomputes else lane.borrow_all(pool)
         seeds = [
-            self.buffers.input(("seed", place), slot, layout, self.bucket) if result.requires_grad else None
-            for place, (result, slot) in enumerate(zip(results, self.slots, strict=True))
+            self.buffers.input(("seed", place), slot, layout, self.bucket) if root else None
+            for place, (root, slot) in enumerate(zip(roots, self.slots, strict=True))
         ]
         given_seeds = [seed.tensor for seed in seeds if seed]
         with torch.autocast(lane.device.type, enabled=False):
-            backward = partial(torch.autograd.grad, roots, leaves, given_seeds, allow_unused=True)
-            graph, gradients = lane.capture(backward, self.buffers.scratch)
+            backward = partial(torch.autograd.grad, [*filter(None, roots)], leaves, given_seeds)
+            graph, gradients = lane.capture(partial(backward, allow_unused=True), pool)
         if any(gradient.is_sparse for gradient in gradients if gradient is not None):
             raise Unfit("it has a sparse gradient")
         of = {id(leaf): lane.borrow(g) for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
@@ -146,7 +144,7 @@ class Recording:
         of_inputs, of_weights = [of.get(id(x)) for x in given], [of[id(weights[i])] for i in used]
         sources = [*given, *(weights[i] for i in used)]
         reached = [{place for place, x in enumerate(sources) if id(x) in ids} for ids in under]
-        return Backward(graph, seeds, of_inputs, of_weights, used, reached)
+        return Backward(graph, saved, seeds, of_inputs, of_weights, used, reached)
 
     def load(self, tensors: Any, layout: Layout) -> None:
         """Copies a call's tensors to where the graphs read them."""
@@ -161,6 +159,18 @@ class Recording:
         return [slot.real_part(result, layout, self.bucket) for slot, result in pairs]
 
 
+def _run(layer: nn.Module, form: Form, wanted: tuple[str, ...], bucket: int, *tensors: Tensor) -> Any:
+    """Returns the layer's result, its cache's updates and its collected outputs."""
+    cache = effects.CacheStandIn()
+    with effects.collecting(wanted) as collected:
+        out = layer.forward(**dict(calls.filled_in(form.arguments, iter(tensors), bucket, cache)))
+    return (
+        out,
+        tuple(cache.updates),
+        tuple((name, tuple(found)) for name, found in collected.items() if found),
+    )
+
+
 def _versions(tensors: list[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors if not tensor.is_inference()]
 
@@ -171,15 +181,13 @@ def _holders(tensors: list[Tensor]) -> list[int]:
     return [base._use_count() for base in bases]
 
 
-def _leaves_under(root: Tensor) -> set[int]:
+def _leaves_under(root: GradientEdge) -> set[int]:
     """Returns the ids of the tensors to which a backward from `root` would give gradients."""
-    if root.grad_fn is None:
-        return {id(root)} if root.requires_grad else set()
-    nodes: list[Any] = [root.grad_fn]
-    seen = set(nodes)
-    for node in nodes:  # the list grows as the loop finds more
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                nodes.append(child)
-    return {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    edges: list[Any] = [(root.node, root.output_nr)]
+    seen = set(edges)
+    for node, output in edges:  # the list grows as the loop finds more
+        for edge in projections.edges_from(node, output):
+            if edge[0] is not None and edge not in seen:
+                seen.add(edge)
+                edges.append(edge)
+    return {id(node.variable) for node, _ in edges if hasattr(node, "variable")}

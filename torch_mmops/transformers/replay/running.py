@@ -3,10 +3,10 @@
 Nothing that the caller gets is a graph's own memory: results and gradients are copies.
 
 Note [What backward needs]
-Without checkpointing, the forward graph leaves its saved tensors in a pool of the layer's own, which the call
-holds by a `Lease` until its backward. With checkpointing, backward replays the forward graph first, under the
-same random state, so all layers share one pool. Either way the inputs are copied in again, since other layers
-have used their buffers in between.
+All graphs share one pool and one set of inputs, so other layers have overwritten both by the time of a
+backward. The inputs are copied in again. With checkpointing, the backward graph begins by recomputing from
+those, under forward's random state. Otherwise the call keeps a copy of what the forward graph has left in the
+pool, and puts that back. Like any saved tensor, the copy is freed as backward goes.
 """
 
 from collections.abc import Sequence
@@ -22,15 +22,11 @@ from torch_mmops.transformers.replay.recording import Recording
 from torch_mmops.transformers.replay.slots import Sort
 
 
-class Lease:
-    """While it lives, a backward may still need the tensors that a layer's forward graph has saved."""
-
-
-def run(recording: Recording, call: Call, snapshot: Snapshot, lease: Lease | None) -> Any:
-    """Returns the layer's result. Without a `lease`, its backward recomputes."""
+def run(recording: Recording, call: Call, snapshot: Snapshot) -> Any:
+    """Returns the layer's result."""
     if backward := recording.backward:
         weights = [snapshot.tensors[place] for place in backward.weights]
-        results = _Replay.apply((recording, call, snapshot, lease), *call.tensors, *weights)
+        results = _Replay.apply((recording, call, snapshot), *call.tensors, *weights)
     else:
         results = _without_gradients(recording, call)
     out, updates, collected = calls.filled_in(recording.form, iter(results))
@@ -52,21 +48,21 @@ def _without_gradients(recording: Recording, call: Call) -> list[Tensor]:
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, facts: tuple[Recording, Call, Snapshot, Lease | None], *_: Tensor) -> Any:
-        recording, call, snapshot, lease = facts
+    def forward(ctx: Any, facts: tuple[Recording, Call, Snapshot], *_: Tensor) -> Any:
+        recording, call, snapshot = facts
         assert recording.backward
-        ctx.recording, ctx.layout, ctx.slots = recording, call.layout, call.form.slots
-        ctx.snapshot, ctx.lease = snapshot, lease
+        ctx.recording, ctx.layout, ctx.slots, ctx.snapshot = recording, call.layout, call.form.slots, snapshot
         generator = recording.buffers.lane.generator
-        ctx.random_state = None if lease or recording.is_random is False else generator.get_state()
-        held = map(snapshot.tensors.__getitem__, recording.held)
-        ctx.save_for_backward(*call.tensors, *held)  # which raises if they are written to
+        may_be_random = recording.recomputes and recording.is_random is not False
+        ctx.random_state = generator.get_state() if may_be_random else None
         ctx.set_materialize_grads(False)
 
         recording.load(call.tensors, call.layout)
         recording.graph.replay()
-        if recording.is_random is None and not lease:
+        if may_be_random and recording.is_random is None:
             recording.is_random = not torch.equal(generator.get_state(), ctx.random_state)
+        held = map(snapshot.tensors.__getitem__, recording.held)  # so that a write to them raises an error
+        ctx.save_for_backward(*call.tensors, *held, *_copies(recording.backward.saved))
         pairs = zip(recording.slots, recording.real_results(call.layout), strict=True)
         results = [slot.copy_of(result) for slot, result in pairs]
         if None in (seeds := recording.backward.seeds):
@@ -86,20 +82,20 @@ class _Replay(torch.autograd.Function):
         backward, lane = recording.backward, recording.buffers.lane
         with lane:
             recording.load(saved, layout)
-            if ctx.lease is None:
-                _replay_as_before(recording, ctx.random_state)
+            if backward.saved:
+                torch._foreach_copy_(backward.saved, saved[-len(backward.saved) :])
             for seed, gradient in zip(backward.seeds, gradients, strict=True):
                 if seed:
                     seed.forget()
                     seed.load(gradient, layout)
-            backward.graph.replay()
+            _replay_backward(recording, ctx.random_state)
             of_inputs = [
                 None if gradient is None else slot.copy_of(slot.real_part(gradient, layout, recording.bucket))
                 for slot, gradient in zip(ctx.slots, backward.of_inputs, strict=True)
             ]
             of_weights = _copies(backward.of_weights)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            ctx.lease = ctx.recording = ctx.snapshot = None  # the user may keep the loss, and so this node
+            ctx.recording = ctx.snapshot = None  # the user may keep the loss, and so this node
         return None, *_if_reached([*of_inputs, *of_weights], backward.reached, gradients)
 
 
@@ -109,14 +105,15 @@ def _if_reached(found: list[Any], reached: list[set[int]], gradients: Sequence[T
     return [gradient if place in places else None for place, gradient in enumerate(found)]
 
 
-def _replay_as_before(recording: Recording, random_state: Tensor) -> None:
+def _replay_backward(recording: Recording, random_state: Tensor) -> None:
+    assert recording.backward
     if not recording.is_random:
-        return recording.graph.replay()
+        return recording.backward.graph.replay()
     generator = recording.buffers.lane.generator
     present = generator.get_state()
     generator.set_state(random_state)
     try:
-        recording.graph.replay()
+        recording.backward.graph.replay()
     finally:
         generator.set_state(present)
 
