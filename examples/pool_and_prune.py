@@ -2,6 +2,8 @@
 
 Images have different numbers of patches, and lie end to end. No shape depends on where they part, so there
 is no host sync, and on a GPU one CUDA graph serves every batch of that size.
+
+    python examples/pool_and_prune.py
 """
 
 from collections.abc import Callable

@@ -41,7 +41,7 @@ def markdown(docstring: str) -> str:
     def section(match: re.Match[str]) -> str:
         items = re.sub(r"\n +", " ", inspect.cleandoc("\n" + match[2]))
         title = "" if match[1] == "Args" else f"{match[1]}:\n\n"
-        return title + re.sub(r"^(\w+): ", r"- `\1`: ", items, flags=re.MULTILINE) + "\n"
+        return title + re.sub(r"^(\**\w+): ", r"- `\1`: ", items, flags=re.MULTILINE) + "\n"
 
     return re.sub(r"^(\w+):\n((?: {4}.*\n?)+)", section, docstring, flags=re.MULTILINE).strip()
 
