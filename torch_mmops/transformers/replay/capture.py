@@ -37,7 +37,7 @@ class Pool:
 
 
 def _has_pools(device: torch.device) -> bool:
-    """Whether torch's own allocator is in use, and caches. Otherwise it counts no tensor, such as this one."""
+    """Whether torch's own allocator is in use, and caches. Otherwise it counts no tensor."""
     _counted = torch.empty(1, device=device)
     return torch.cuda.get_allocator_backend() == "native" and torch.cuda.memory_allocated(device) > 0
 

@@ -102,7 +102,7 @@ class LayerGraphs(modules.Opaque):
         self._unchecked_calls = 0
 
     def check(self, layer: nn.Module, hidden_states: Tensor) -> Traits:
-        """Returns the layer's traits as it is now, or raises `Unfit` if it cannot be replayed on this input."""
+        """Returns the layer's traits as it is now, or raises `Unfit` if it is not to be replayed."""
         if self._unchecked_calls and self._present and self._present[1].is_too_large(hidden_states):
             self._unchecked_calls -= 1
             raise Routine(LARGE)

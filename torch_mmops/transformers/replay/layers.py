@@ -30,8 +30,10 @@ _CHECKPOINTS_WITHOUT_GRADIENTS = "__call__" in vars(GradientCheckpointingLayer) 
 
 def _call(stock: Method, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     hidden = args[0] if args else kwargs.get(parameters_of(layer)[0])
-    lane = capture.lane_of(hidden.device) if isinstance(hidden, Tensor) else None
-    if lane is None or not modes.can_read_the_device():
+    lane = (
+        capture.lane_of(hidden.device) if isinstance(hidden, Tensor) and modes.can_read_the_device() else None
+    )
+    if lane is None:
         return stock(layer, *args, **kwargs)
     with lane:
         graphs = layer.__dict__.get(_GRAPHS)
