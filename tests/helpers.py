@@ -114,7 +114,7 @@ def stored_schemas():
     """Those that a stored program may name: all but the tests' hooks, and the ops of a step of `generate`."""
     ours = [schema for schema in torch._C._jit_get_all_schemas() if schema.name.startswith("mmops::")]
     hooks = "_attend_by", "_plan_attention", "_plan_copy", "_segment_logsumexp"
-    hooks += "_attend_step", "_choose_experts", "_choose_tokens", "_thin_linear"
+    hooks += "_attend_step", "_choose_experts", "_choose_tokens", "_thin_linear", "_add_layer_norm_and_shift"
     return sorted(str(schema) for schema in ours if schema.name.removeprefix("mmops::") not in hooks)
 
 

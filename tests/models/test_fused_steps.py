@@ -54,8 +54,8 @@ def fused_in_a_step(name, device, stock, patched):
             {"NormRotary": 6, "SplitRotary": 2, "GeluProjection": 2, "NormAndInput": 5, "Projections": 12},
         ),
         ("qwen2_5_vl", {"SplitRotary": 2, "NormAndInput": 5, "Projections": 12}),
-        ("gemma3", {"NormRotary": 6, "GeluProjection": 2, "NormAndInput": 5, "Projections": 12}),
-        ("internvl", {"ScaledSum": 4, "GeluProjection": 2, "NormAndInput": 5, "Projections": 12}),
+        ("gemma3", {"NormRotary": 6, "GeluProjection": 2, "NormAndInput": 5, "Projections": 13}),
+        ("internvl", {"ScaledSum": 4, "GeluProjection": 2, "NormAndInput": 5, "Projections": 13}),
     ],
 )
 def test_the_fusions_run_and_agree_with_stock(name, expected, device):
@@ -117,7 +117,26 @@ def test_the_last_product_adds_into_a_stream_that_no_hook_has_seen(watched, fuse
             out = model(**tiny_models.batch("qwen3_vl", device), output_hidden_states=True)
         results.append((out.hidden_states, held))
     assert_close(*results)
-    assert seen.counts["aten::addmm_"] == fused
+    assert seen.counts["aten::addmm_"] == fused + seen.counts["mmops::_add_layer_norm_and_shift"]
+
+
+@pytest.mark.parametrize("watched", [None, "norm", "mlp", "first", "second"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_a_towers_last_product_adds_into_its_stream_with_its_bias(name, watched, device):
+    results = []
+    for model in models_of(name, device):
+        torch.manual_seed(0)
+        blocks = [m for m in model.modules() if hasattr(m, "norm2") or hasattr(m, "layer_norm2")]
+        for block in blocks:
+            first, second = (part for part in block.mlp.children() if isinstance(part, nn.Linear))
+            nn.init.normal_(second.bias)
+        norm, held = getattr(block, "norm2", None) or block.layer_norm2, []
+        if part := {"norm": norm, "mlp": block.mlp, "first": first, "second": second}.get(watched):
+            part.register_forward_hook(lambda _, args, out, held=held: held.append((args, out)))
+        with torch.no_grad(), OpNames() as seen:
+            results.append((model(**tiny_models.batch(name, device, video=False)).logits, held))
+    assert_close(*results)
+    assert seen.counts["mmops::_add_layer_norm_and_shift"] == len(blocks) - bool(watched)
 
 
 def test_the_heads_stay_fused_under_lora(device):

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from torch_mmops.transformers import patch
+from torch_mmops.transformers.layers import layer_norms
 
 import tiny_models
 from helpers import OpNames
@@ -118,6 +119,22 @@ def test_siglips_tokens_become_rows(device):
     got, want = (model(pixels, output_hidden_states=True).hidden_states for model in (tower, stock))
     torch.testing.assert_close(got, want)
     assert all(states.is_contiguous() for states in got) and not want[0].is_contiguous()
+
+
+@pytest.mark.parametrize("family", ["Siglip", "CLIP"])
+@pytest.mark.parametrize("side", [28, 33])
+def test_whole_images_are_embedded_by_a_product(family, side, device):
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{family}VisionConfig")(**sizes, image_size=28, patch_size=14)
+    stock = getattr(transformers, f"{family}VisionModel")(config).to(device)
+    patch(tower := copy.deepcopy(stock))
+    pixels, results = torch.randn(2, 3, side, 42, device=device, requires_grad=True), []
+    for model in stock, tower:
+        with OpNames() as seen:
+            out = model(pixels, interpolate_pos_encoding=True).pooler_output
+        results.append([out, *torch.autograd.grad(out.sin().sum(), [pixels, *model.parameters()])])
+    assert_close(*results)
+    assert "aten::convolution" not in seen.names
 
 
 @pytest.mark.parametrize("rows", [4, 600])
@@ -229,6 +246,93 @@ def test_a_layer_norm_under_autocast(options, dtype, device):
     x = torch.randn(3, 8, device=device, dtype=dtype)
     with torch.autocast(device, torch.bfloat16):
         torch.testing.assert_close(patched.norm(x), stock.norm(x))
+
+
+@pytest.fixture
+def widening(device, monkeypatch, request):
+    """A device whose autocast runs a LayerNorm in float32."""
+    if device == "cpu":
+        widened = lambda x: x.itemsize == 2 and torch.is_autocast_enabled("cpu")  # noqa: E731
+        monkeypatch.setattr(layer_norms, "is_widened", widened)
+        library = torch.library.Library("aten", "IMPL")
+
+        def in_float32(*args):
+            with torch.autocast("cpu", enabled=False):
+                return torch.layer_norm(*(x.float() if isinstance(x, torch.Tensor) else x for x in args))
+
+        library.impl("layer_norm", in_float32, "AutocastCPU")
+        request.addfinalizer(library._destroy)
+    return device
+
+
+@pytest.mark.parametrize("case", ["plain", "lora", "dora", "hooked mlp", "hooked projection"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_under_autocast_a_layer_norm_that_only_projections_read_stays_narrow(name, case, widening):
+    batch, results, given = tiny_models.batch(name, widening, torch.bfloat16, video=False), [], []
+    for model in stock_and_patched(name, widening, torch.bfloat16):
+        mlp = next(m.mlp for m in model.modules() if hasattr(m, "norm2") or hasattr(m, "layer_norm2"))
+        if "hooked" in case:
+            part = mlp if "mlp" in case else next(m for m in mlp.children() if isinstance(m, nn.Linear))
+            part.register_forward_pre_hook(lambda _, args: given.append(args[0].dtype))
+        elif case != "plain":
+            options = {"target_modules": "all-linear", "target_parameters": None, "use_dora": case == "dora"}
+            model = tiny_models.with_lora(model, lora_alpha=0.1, **options)
+        with torch.autocast(widening, torch.bfloat16), OpNames() as seen:
+            loss = model(**batch).loss
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        results.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(loss, weights, materialize_grads=True)])
+        )
+    assert (results[1] - results[0]).norm() < 0.05 * results[0].norm() and {*given} <= {torch.float32}
+    assert seen.counts["mmops::add_layer_norm"] == {"plain": 2, "lora": 2, "dora": 0}.get(case, 1)
+
+
+class Projecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.linear(x).view(x.shape)
+
+
+class Skipping(Projecting):
+    def forward(self, x):
+        return self.linear(x) + x
+
+
+class Casting(Projecting):
+    def forward(self, x):
+        return self.linear(x).to(x.dtype)
+
+
+class Block(nn.Module):
+    def __init__(self, part):
+        super().__init__()
+        self.norm, self.part = nn.LayerNorm(8), part
+
+    def forward(self, x):
+        total = x + x.sin()
+        normed = self.norm(total)
+        return total + self.part(x=normed)
+
+
+class UsesItTwice(Block):
+    def forward(self, x):
+        total = x + x.sin()
+        normed = self.norm(total)
+        return total + self.part(normed) + normed
+
+
+@pytest.mark.parametrize(
+    ("block", "part"), [(Block, Projecting), (Block, Skipping), (Block, Casting), (UsesItTwice, Projecting)]
+)
+def test_any_other_reader_of_a_layer_norm_gets_float32(block, part, widening):
+    stock, x = block(part()).to(widening, torch.bfloat16), torch.randn(3, 8, device=widening).bfloat16()
+    patch(patched := copy.deepcopy(stock))
+    with torch.autocast(widening, torch.bfloat16), OpNames() as seen:
+        torch.testing.assert_close(patched(x), stock(x))
+    assert ("mmops::add_layer_norm" in seen.names) == ((block, part) == (Block, Projecting))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

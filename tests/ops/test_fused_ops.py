@@ -218,6 +218,17 @@ def test_the_turned_parts_keep_no_memory_of_the_projection(device):
     assert gradient.is_contiguous() and not seen.names & {"aten::stack", "aten::cat", "aten::clone"}
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("width", "start"), [(1152, 0), (1152, 1), (37, 0)])
+def test_a_shift_goes_only_to_the_stored_sum(width, start, dtype, device):
+    x, residual = torch.randn(2, 70, width, device=device, dtype=dtype)
+    weight, bias = torch.randn(2, width, device=device, dtype=dtype)
+    shift = torch.randn(start + width, device=device, dtype=dtype)[start:]
+    normed, total = ops._add_layer_norm_and_shift(x, residual, weight, bias, 1e-5, shift)
+    torch.testing.assert_close(normed, ops.add_layer_norm(x, residual, weight, bias, 1e-5)[0])
+    assert_same_bits(total, x + residual + shift)
+
+
 def test_a_write_to_the_alias_of_a_norms_input_is_noticed():
     normed, alias = ops._norm_and_input(
         torch.randn(2, 8, requires_grad=True) * 2, None, None, 1e-6, 0.0, False

@@ -55,7 +55,8 @@ struct Norm : NormFormula {
   enum Operand { kOut, kX, kResidual, kSum };
 
   RowSpace<4> space;
-  NormParameter bias;  // only if it centres
+  // Only if it centres. A shift is added to the sum that is stored, but not to the one that is normalized.
+  NormParameter bias, shift;
 
   bool adds() const { return space.first.of[kResidual]; }
 };

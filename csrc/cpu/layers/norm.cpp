@@ -75,7 +75,8 @@ void forward(const Norm& job) {
   using Acc = Accumulator<T>;
   const int64_t columns = job.space.columns;
   const Scratch<Acc> weight = tabulate<T>(job.weight, columns),
-                     bias = tabulate<T>(job.bias, job.bias.data ? columns : 0);
+                     bias = tabulate<T>(job.bias, job.bias.data ? columns : 0),
+                     shift = tabulate<T>(job.shift, job.shift.data ? columns : 0);
   at::parallel_for(0, job.space.rows, grain_of(columns * sizeof(T)), [&](int64_t first, int64_t last) {
     const Scratch<Acc> x(columns), residual(job.adds() ? columns : 0);
     for (int64_t r = first; r < last; ++r) {
@@ -86,6 +87,11 @@ void forward(const Norm& job) {
         add_to(x.get(), residual.get(), columns);
         row.write(Norm::kSum, x.get());
         row.read(Norm::kSum, x.get());  // as it was rounded
+      }
+      if (job.shift.data) {
+        std::copy_n(x.get(), columns, residual.get());
+        add_to(residual.get(), shift.get(), columns);
+        row.write(Norm::kSum, residual.get());
       }
       if (job.centres) centre(x.get(), columns);
       normalize<Acc>(x.get(), weight.get(), columns, job.eps);

@@ -66,7 +66,13 @@ __global__ void __launch_bounds__(kMaxThreads) forward_kernel(const __grid_const
     residual.load(teams, columns, starts.of[Norm::kResidual]);
     x.for_each(teams, columns, [&](int v, int vec) {
       x.vecs[v] = x[v].of([&](int i) { return x[v][i] + residual[v][i]; });
-      store(starts.of[Norm::kSum] + vec * kVecBytes, x[v].bits);
+      auto stored = x[v];
+      if (kCentres && job.shift.data) {
+        float shift[kSize<T>];
+        load_parameter<T, kCentres>(job.shift, vec, shift);
+        stored = stored.of([&](int i) { return x[v][i] + shift[i]; });
+      }
+      store(starts.of[Norm::kSum] + vec * kVecBytes, stored.bits);
     });
   }
   const RowStatistics<float, kCentres, false> statistics(teams, job.space.columns, job.eps, 0, [&](auto f) {
@@ -221,6 +227,7 @@ __global__ void __launch_bounds__(kMaxThreads, kNoSpills)
   row.for_each([&](int64_t c) {
     const auto scaled = statistics.normal(x(c)) * job.weight.get<T>(c);
     row.set(Norm::kOut, c, kCentres ? scaled + job.bias.get<T>(c) : scaled);
+    if (kCentres && job.shift.data) row.set(Norm::kSum, c, x(c) + job.shift.get<T>(c));
   });
 }
 
@@ -274,7 +281,7 @@ void run_as(const Norm& job, const Context& context) {
     launch(kernel, {ceil_div(job.space.rows, teams.per_block), teams.block_threads()}, context, job, teams);
   };
   if constexpr (kIsModelFloat<T>)
-    if (fits_registers<T>(job, kVecs) && is_aligned<T>(job.bias))
+    if (fits_registers<T>(job, kVecs) && is_aligned<T>(job.bias) && is_aligned<T>(job.shift))
       return run_kernel(forward_kernel<T, kVecs, kCentres, kAdds>, kVecs * kSize<T>);
   run_kernel(plain_forward_kernel<T, kCentres>, layers::kNormVecs);
 }

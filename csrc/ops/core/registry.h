@@ -68,6 +68,13 @@ void define_discrete(torch::Library& library, const char* schema) {
                torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }
 
+// Defines an op that the patch calls only eagerly or in a capture, and with no gradient. It has no shape
+// function, since no traced program may hold it.
+template <auto kernel>
+void define_for_inference(torch::Library& library, const char* schema) {
+  library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*kernel)));
+}
+
 // Bumps the versions of the arguments that an op writes. Without it their gradients would be silently wrong.
 template <auto& op, size_t... kWritten, class... Args>
 constexpr auto version_bumper(void (*)(Args...)) {

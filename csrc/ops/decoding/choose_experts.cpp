@@ -31,7 +31,7 @@ std::tuple<Tensor, Tensor> choose_experts(In logits, int64_t count, bool normali
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
-  define_for_steps<choose_experts>(
+  define_for_inference<choose_experts>(
       library,
       "_choose_experts(Tensor logits, int count, bool normalises) -> (Tensor weights, Tensor chosen)");
 }

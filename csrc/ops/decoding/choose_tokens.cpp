@@ -40,7 +40,7 @@ Tensor choose_tokens(In logits, In sequences, In marks, OptionalIn noise, In ids
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
-  define_for_steps<choose_tokens>(
+  define_for_inference<choose_tokens>(
       library,
       "_choose_tokens(Tensor logits, Tensor sequences, Tensor(a!) marks, Tensor? noise, Tensor(b!) ids, "
       "Tensor(c!) firsts, int banned, float penalty, float temperature, int top_k, float top_p, float min_p) "

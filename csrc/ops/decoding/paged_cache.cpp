@@ -201,7 +201,7 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
       library,
       "_paged_attention(Tensor q, Tensor key_pages, Tensor value_pages, Tensor page_table, Tensor lengths, "
       "float? scale, int? window) -> Tensor");
-  define_for_steps<attend_step>(
+  define_for_inference<attend_step>(
       library,
       "_attend_step(Tensor q, Tensor k, Tensor v, Tensor table, Tensor firsts, Tensor ends, int page_size, "
       "float? scale, int? window, int? chunk, Tensor? q_weight=None, Tensor? k_weight=None, float eps=0.0, "

@@ -7,13 +7,6 @@ namespace mmops::decoding {
 
 inline const Call<Tensor(In x, OptionalIn weight, double eps, double offset)> rms_norm_op{"rms_norm"};
 
-// Defines an op that only `generate` calls: eagerly or in a capture, and with no gradient. It has no shape
-// function, since no traced program may hold it.
-template <auto kernel>
-void define_for_steps(torch::Library& library, const char* schema) {
-  library.def(schema, torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, TORCH_FN(*kernel)));
-}
-
 // Whether a kernel can take `tensor` as a bare pointer: it is contiguous and aligned, with this shape and
 // dtype, on the device of `model`.
 inline bool is_plain(In tensor, In model, at::IntArrayRef shape, std::optional<at::ScalarType> dtype = {}) {

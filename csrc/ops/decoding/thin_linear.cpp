@@ -97,7 +97,7 @@ Tensors thin_linear(In x, at::TensorList weights, OptionalTensors biases, Option
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(mmops, library) {
-  define_for_steps<thin_linear>(
+  define_for_inference<thin_linear>(
       library,
       "_thin_linear(Tensor x, Tensor[] weights, Tensor?[] biases, Tensor?[] a, Tensor?[] b, float[] scales, "
       "Tensor? norm_weight=None, float eps=0.0, float offset=0.0, str? activation=None, Tensor? "

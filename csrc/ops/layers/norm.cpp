@@ -33,8 +33,8 @@ Results forward(const NormCall& call) {
     return rows.defined() && rows.scalar_type() != out.scalar_type() ? rows.to(out.scalar_type()) : rows;
   };
   const Tensor x = promoted(call.x), residual = promoted(call.residual);
-  backend.run(
-      Norm{call.formula(out), row_space<4>(op, {&out, &x, &residual, &sum}), call.parameter(call.bias, 0)});
+  backend.run(Norm{call.formula(out), row_space<4>(op, {&out, &x, &residual, &sum}),
+                   call.parameter(call.bias, 0), call.parameter(call.shift, 0)});
   return {out, sum};
 }
 
@@ -109,7 +109,7 @@ Tensors gradients_of(const Backward& b) {
 
 // `compute` runs the call's op below autograd.
 Results forward_autograd(const NormCall& call, c10::function_ref<Results()> compute) {
-  const auto& [kind, x, residual, weight, bias, eps, offset] = call;
+  const auto& [kind, x, residual, weight, bias, eps, offset, shift] = call;
   if (has_tangent({x, residual, weight, bias})) {
     call.checked();
     const Tensor sum = kind.adds ? x.add(residual) : x;
@@ -151,6 +151,13 @@ Results norm_and_input(In x, OptionalIn weight, OptionalIn bias, double eps, dou
   const Tensor input = x.detach(), out = without_history(compute);
   history.record({out, input}, {{x, inputs[2], inputs[3]}, {centres}, {eps, offset}}, gradients_of);
   return {out, input};
+}
+
+// `add_layer_norm`, whose sum also gets the bias of a later layer, so that the layer's product can add into
+// it.
+Results add_layer_norm_and_shift(In x, In residual, OptionalIn weight, OptionalIn bias, double eps,
+                                 In shift) {
+  return forward({kAddLayerNorm, x, residual, value_of(weight), value_of(bias), eps, 0, shift});
 }
 
 // Stored programs name this op.
@@ -229,6 +236,10 @@ TORCH_LIBRARY_FRAGMENT(mmops, library) {
   define_composite<norm_and_input>(library,
                                    "_norm_and_input(Tensor(a) x, Tensor? weight, Tensor? bias, float eps, "
                                    "float offset, bool centres) -> (Tensor, Tensor(a))");
+  define_for_inference<add_layer_norm_and_shift>(
+      library,
+      "_add_layer_norm_and_shift(Tensor x, Tensor residual, Tensor? weight, Tensor? bias, float eps, "
+      "Tensor shift) -> (Tensor, Tensor)");
   define_composite<rms_norm_backward>(
       library,
       "_rms_norm_backward(Tensor grad, Tensor x, Tensor? weight, float eps, float offset, bool wants_weight) "

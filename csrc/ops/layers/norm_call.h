@@ -16,6 +16,7 @@ struct NormCall {
   const NormKind& kind;
   Tensor x, residual, weight, bias;
   double eps, offset;
+  Tensor shift;  // see `Norm`
 
   // That of the results.
   at::ScalarType dtype() const {
@@ -39,7 +40,7 @@ struct NormCall {
                 " to ", most, ", but it is ", eps);
     TORCH_CHECK(std::abs(offset) <= most, op, "expected offset to be within ", most, " of 0, but it is ",
                 offset);
-    for (const Arg& parameter : {Arg{"weight", weight}, Arg{"bias", bias}}) {
+    for (const Arg& parameter : {Arg{"weight", weight}, Arg{"bias", bias}, Arg{"shift", shift}}) {
       if (!parameter->defined()) continue;
       check_dtype_beside(op, parameter, widest);
       op.check_shape(parameter, x.sym_size(-1), "the last dimension of x");

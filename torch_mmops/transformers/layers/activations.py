@@ -16,14 +16,6 @@ from torch_mmops.transformers.proof import probe, runner, stubs, twins
 
 KIND = "mlp"
 CANNOT_BE_SKIPPED = "its activation has a hook, or has been replaced"
-FUNCTIONS: dict[str, Method] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "sigmoid": torch.sigmoid,
-}
-"""The activations that `gated_activation` has, by its names for them."""
 _NAMES: dict[type, str] = {
     nn.SiLU: "silu",
     nn.Sigmoid: "sigmoid",

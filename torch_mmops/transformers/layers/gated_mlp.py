@@ -31,7 +31,7 @@ class Form(NamedTuple):
     tail: tuple[str, ...]
     """What follows the gate: the projection down, and perhaps a dropout."""
     activation: str
-    """The name of a part if `is_part`, and otherwise one of `activations.FUNCTIONS`."""
+    """The name of a part if `is_part`, and otherwise one of `activations.ACTIVATIONS`."""
     is_part: bool
     settings: Settings
 
@@ -78,8 +78,8 @@ def _finish(gate: Tensor, up: Tensor | None, activation: str, tail: list[Any]) -
         up is not None and (up.dtype != gate.dtype or up.shape != gate.shape)
     ):
         gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-        out = activations.FUNCTIONS[activation](gate) * up
-    elif _would_save_its_input(down := tail[0]):
+        out = activations.ACTIVATIONS[activation](gate) * up
+    elif tail and _would_save_its_input(down := tail[0]):
         out, tail = mm.gated_linear(gate, up, down.weight, down.bias, activation), tail[1:]
     else:
         out = mm.gated_activation(gate, up, activation)
@@ -113,16 +113,6 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
     return _finish(linears[0](x), linears[1](x), activation, tail)
 
 
-def _add_product(total: Tensor, down: Any, x: Tensor) -> Tensor:
-    """Returns `total + down(x)`, and may overwrite `total`, which is contiguous."""
-    weight = modules.tensor(down, "weight")
-    is_alike = x.dtype == total.dtype == weight.dtype and (*x.shape[:-1], len(weight)) == total.shape
-    if not (is_alike and fusing.is_ordinary(x) and x.dim() > 1):
-        return total + down(x)
-    total.flatten(0, -2).addmm_(x.flatten(0, -2), weight.t())
-    return total
-
-
 def _three_parts(form: Form, mlp: Any) -> Parts | None:
     parts, activation = mlp._modules, _activation(form, mlp)
     if activation and form.up and len(form.tail) == 1 and settings.are_unchanged(mlp, form.settings):
@@ -134,14 +124,14 @@ def _parts_in_force(mlp: Any) -> Parts | None:
     return type(mlp)._mmops_parts(mlp) if fusing.can_stand_in(mlp, "_mmops_parts") else None
 
 
-def adder_of(mlp: Any) -> Method | None:
-    """Returns a function of `x` and `total` for `total + mlp(x)`, if the last product can make that sum."""
+def halves_of(mlp: Any) -> tuple[Method, Any] | None:
+    """Returns the function for the input of its projection down, and that projection, if it is no more."""
     if (parts := _parts_in_force(mlp)) is None:
         return None
     gate, up, down, activation = parts
-    if not hooks.is_plain_linear(down) or modules.tensor(down, "bias") is not None or down.in_features % 8:
+    if getattr(down, "in_features", 0) % 8:  # its own call may pad the channels
         return None
-    return lambda x, total: _finish(gate(x), up(x), activation, [partial(_add_product, total, down)])
+    return lambda x: _finish(gate(x), up(x), activation, []), down
 
 
 @recipe
@@ -206,7 +196,7 @@ def _prove(mlp: nn.Module) -> Patch:
 
     forms = (
         Form(gate, up, tail, activation, bool(known), settings.of(mlp))
-        for (gate, up, down), activation in product(roles, known or activations.FUNCTIONS)
+        for (gate, up, down), activation in product(roles, known or activations.ACTIVATIONS)
         for tail in permutations([*others, down])
         if widths[gate][0] == x.shape[-1] and len(widths) == (3 if up else 2)
     )

@@ -39,8 +39,7 @@ def _has_epilogue(x: Any) -> bool:
     """Whether cuBLAS can fuse the GELU for this input. That has no derivative of any sort."""
     if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or x.element_size() != 2:
         return False
-    is_dual = torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
-    return fusing.is_eager() and not (is_dual or torch.is_autocast_enabled("cuda"))
+    return fusing.is_eager() and not (fusing.is_transformed() or torch.is_autocast_enabled("cuda"))
 
 
 def _is_learning_a_bias(up: Any, x: Any) -> bool:
@@ -58,6 +57,23 @@ def _needs_no_gradient(up: Any, x: Any) -> bool:
     return not any(tensor.requires_grad for tensor in modules.tensors(up).values())
 
 
+def _obstacle(form: Form, mlp: Any) -> str | None:
+    """Returns the reason why the first projection and the GELU must be called, if there is one."""
+    parts = mlp._modules
+    if not hooks.is_plain_linear(up := parts[form.up]) or modules.tensor(up, "bias") is None:
+        return "its first projection is hooked, wrapped or unbiased"
+    if activations.name_if_skippable(parts[form.activation]) != _GELUS[form.is_tanh]:
+        return activations.CANNOT_BE_SKIPPED
+    return None if settings.are_unchanged(mlp, form.settings) else settings.CHANGED
+
+
+def _with_epilogue(up: Any, x: Tensor) -> Tensor:
+    weight, bias = modules.tensor(up, "weight"), modules.tensor(up, "bias")
+    return torch._addmm_activation(bias, x.flatten(0, -2), weight.t(), use_gelu=True).unflatten(
+        0, x.shape[:-1]
+    )
+
+
 def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) -> Tensor:
     if kwargs or len(args) != 1:
         return stock(mlp, *args, **kwargs)
@@ -65,24 +81,36 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
     is_learning = _is_learning_a_bias(up := parts[form.up], x)
     if not (is_learning or (form.is_tanh and _has_epilogue(x) and _needs_no_gradient(up, x))):
         return stock(mlp, x)  # nothing is lost, so nothing is counted
-    if not hooks.is_plain_linear(up) or (bias := modules.tensor(up, "bias")) is None:
-        return counts.stock_path(
-            KIND, "its first projection is hooked, wrapped or unbiased", stock, mlp, args, {}
-        )
-    if activations.name_if_skippable(parts[form.activation]) != _GELUS[form.is_tanh]:
-        return counts.stock_path(KIND, activations.CANNOT_BE_SKIPPED, stock, mlp, args, {})
-    if not settings.are_unchanged(mlp, form.settings):
-        return counts.stock_path(KIND, settings.CHANGED, stock, mlp, args, {})
-    weight = modules.tensor(up, "weight")
-    if is_learning:
-        return projections.alone(parts[form.down], _gelu_projection(x, weight, bias, form.is_tanh))
-    hidden = torch._addmm_activation(bias, x.flatten(0, -2), weight.t(), use_gelu=True)
-    return parts[form.down](hidden.unflatten(0, x.shape[:-1]))
+    if reason := _obstacle(form, mlp):
+        return counts.stock_path(KIND, reason, stock, mlp, args, {})
+    if not is_learning:
+        return parts[form.down](_with_epilogue(up, x))
+    weight, bias = modules.tensor(up, "weight"), modules.tensor(up, "bias")
+    return projections.alone(parts[form.down], _gelu_projection(x, weight, bias, form.is_tanh))
+
+
+def _halves(form: Form, mlp: Any) -> tuple[Method, Any] | None:
+    up, activation, down = (mlp._modules[name] for name in (form.up, form.activation, form.down))
+
+    def front(x: Tensor) -> Tensor:
+        return _with_epilogue(up, x) if form.is_tanh and _has_epilogue(x) else activation(up(x))
+
+    return None if _obstacle(form, mlp) else (front, down)
+
+
+def halves_of(mlp: Any) -> tuple[Method, Any] | None:
+    """Returns the function for the input of its second projection in inference, and that projection."""
+    return type(mlp)._mmops_halves(mlp) if fusing.can_stand_in(mlp, "_mmops_halves") else None
 
 
 @recipe
 def fused(form: Form) -> Patch:
-    return Patch(KIND, wraps={"forward": partial(_forward, form)}, replaces=("forward",))
+    return Patch(
+        KIND,
+        wraps={"forward": partial(_forward, form)},
+        special_methods={"_mmops_halves": partial(_halves, form)},
+        replaces=("forward",),
+    )
 
 
 @runner.proof()

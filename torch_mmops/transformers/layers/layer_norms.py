@@ -25,10 +25,10 @@ def _operands(norm: Any, x: Tensor) -> tuple[Any, Any] | None:
     for tensor in weight, bias:
         if tensor is not None and (tensor.dtype != x.dtype or modules.is_distributed(tensor)):
             return None
-    return None if _is_widened(x) else (weight, bias)
+    return None if is_widened(x) else (weight, bias)
 
 
-def _is_widened(x: Tensor) -> bool:
+def is_widened(x: Tensor) -> bool:
     """Whether autocast would run torch's op in float32, as it does on a GPU."""
     return x.element_size() == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")
 
@@ -36,7 +36,7 @@ def _is_widened(x: Tensor) -> bool:
 def _forward(stock: Method, norm: Any, /, input: Tensor) -> Tensor:
     if (operands := _operands(norm, input)) is not None:
         return mm.layer_norm(input, *operands, norm.eps)
-    if _is_widened(input) and _is_plain(norm, input):
+    if is_widened(input) and _is_plain(norm, input):
         weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
         return mm.layer_norm(input.float(), weight, bias, norm.eps)
     return counts.stock_path(KIND, counts.OTHER_ARGUMENTS, stock, norm, (input,), {})
@@ -47,12 +47,21 @@ def _norm_of(norm: Any, x: Tensor) -> fusing.Norm | None:
     return None if operands is None else fusing.Norm(*operands, norm.eps, 0.0, centres=True)
 
 
+def _rounded(norm: Any, x: Tensor) -> fusing.Norm | None:
+    """Tells a fusion what a call that `is_widened` computes, once that is rounded to the dtype of `x`."""
+    operands = modules.tensor(norm, "weight"), modules.tensor(norm, "bias")
+    fits = all(
+        t is None or (t.dtype in (x.dtype, torch.float32) and not modules.is_distributed(t)) for t in operands
+    )
+    return fusing.Norm(*operands, norm.eps, 0.0, centres=True) if fits and _is_plain(norm, x) else None
+
+
 @recipe
 def layer_norm() -> Patch:
     return Patch(
         KIND,
         wraps={"forward": _forward},
-        special_methods={"_mmops_norm_of": _norm_of},
+        special_methods={"_mmops_norm_of": _norm_of, "_mmops_rounded": _rounded},
         modes=modes.UNTRACED,  # Inductor has a fused one, and a trace need not depend on us for it
         replaces=("forward",),
     )

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 import torch_mmops as mm
 from torch_mmops.transformers.core import modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
-from torch_mmops.transformers.layers import fusing, layer_norms, norms
+from torch_mmops.transformers.layers import fusing, layer_norms, norms, projected
+from torch_mmops.transformers.layers.projected import Reader
 
 KIND = None
 
@@ -42,24 +43,26 @@ def are_alike(a: Any, b: Any) -> bool:
     return a.is_contiguous() and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
 
 
-def fused_sum(module: Any, a: Any, b: Any) -> tuple[Tensor, Tensor] | None:
-    """Returns `module(a + b)` and `a + b`, if one op can give both."""
-    if (norm := fusing.norm_of(module, b)) is None or not are_alike(a, b):
+def fused_sum(norm: fusing.Norm | None, a: Any, b: Any) -> tuple[Tensor, Tensor] | None:
+    """Returns the norm of `a + b`, and that sum, if one op can give both."""
+    if norm is None or not are_alike(a, b):
         return None
     if norm.centres:
         return mm.add_layer_norm(b, a, norm.weight, norm.bias, norm.eps)
     return mm.add_rms_norm(b, a, norm.weight, norm.eps, norm.offset)
 
 
-def _add_and_normalise(module: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    return fused_sum(module, a, b) or (module(total := a + b), total)
+def _add_and_normalise(reader: Reader | None, layer: Any, module: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return fused_sum(projected.norm_of(layer, module, reader, b), a, b) or (module(total := a + b), total)
 
 
-def _normalise_and_keep(module: Any, x: Any) -> tuple[Any, Any]:
+def _normalise_and_keep(reader: Reader | None, layer: Any, module: Any, x: Any) -> tuple[Any, Any]:
     """Returns `module(x)`, and `x` or an alias of it."""
     is_learning = torch.is_grad_enabled() and getattr(x, "requires_grad", False)
-    if is_learning and (norm := fusing.norm_of(module, x)) and x.is_contiguous():
-        return _norm_and_input(x, *norm)
+    may_gain = is_learning or (fusing.is_ordinary(x) and layer_norms.is_widened(x))
+    if may_gain and (norm := projected.norm_of(layer, module, reader, x)) and x.is_contiguous():
+        normed, alias = _norm_and_input(x, *norm)
+        return normed, alias if is_learning else x
     return module(x), x
 
 
@@ -143,15 +146,21 @@ def _is_added(name: str, later: list[ast.stmt]) -> bool:
 def _edit(parts: tuple[str, ...], forward: ast.FunctionDef) -> dict[str, Any]:
     sums = [site for site in _sums(forward) if site.part in parts]
     forks = [site for site in _forks(forward) if site.part in parts]
+    names = {site.call: f"_mmops_normalise{number}" for number, site in enumerate((*sums, *forks))}
+    scope = {
+        names[site.call]: partial(function, projected.reader_of(forward, site.call))
+        for function, sites in ((_add_and_normalise, sums), (_normalise_and_keep, forks))
+        for site in sites
+    }
     for statement, call, *_ in sums:
-        arguments = [call.func, statement.value.left, statement.value.right]
-        statement.value = ast.Call(ast.Name("_mmops_add_and_normalise", ast.Load()), arguments, [])
+        arguments = [ast.Name("self", ast.Load()), call.func, statement.value.left, statement.value.right]
+        statement.value = ast.Call(ast.Name(names[call], ast.Load()), arguments, [])
         statement.targets = [ast.Tuple([ast.Name(_NORMED, ast.Store()), *statement.targets], ast.Store())]
     for statement, call, part, kept in forks:
-        code = f"{_NORMED}, {kept} = _mmops_normalise_and_keep(self.{part}, {kept})"
+        code = f"{_NORMED}, {kept} = {names[call]}(self, self.{part}, {kept})"
         forward.body.insert(forward.body.index(statement), fusing.statement(code, call))
-    fusing.replace(forward, {site.call: ast.Name(_NORMED, ast.Load()) for site in (*sums, *forks)})
-    return {"_mmops_add_and_normalise": _add_and_normalise, "_mmops_normalise_and_keep": _normalise_and_keep}
+    fusing.replace(forward, {call: ast.Name(_NORMED, ast.Load()) for call in names})
+    return scope
 
 
 @recipe

@@ -3,22 +3,25 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import (
-    modules,
-    source,
-)
+from torch_mmops.transformers.core import modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
+from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import towers
 
 KIND = "vision"
 
 
+def _tiles_its_input(conv: Any) -> bool:
+    is_unpadded = conv.padding == "valid" or (conv.padding != "same" and not any(conv.padding))
+    return is_unpadded and conv.stride == conv.kernel_size and max(conv.dilation) == conv.groups == 1
+
+
 def _as_product(stock: Method, conv: Any, /, input: Tensor) -> Tensor:
     """A convolution whose input is the size of its kernel is a matrix product."""
-    is_unpadded = conv.padding == "valid" or (conv.padding != "same" and not any(conv.padding))
-    if not (is_unpadded and input.shape[2:] == conv.kernel_size and max(conv.dilation) == conv.groups == 1):
+    if not (_tiles_its_input(conv) and input.shape[2:] == conv.kernel_size):
         return stock(conv, input)  # it is a real convolution
     # Not by its name in `F`: what a tool puts there is not meant for a convolution.
     out = torch._C._nn.linear(input.flatten(1), conv.weight.flatten(1), conv.bias)
@@ -28,6 +31,25 @@ def _as_product(stock: Method, conv: Any, /, input: Tensor) -> Tensor:
 @recipe
 def as_product() -> Patch:
     return Patch(KIND, wraps={"forward": _as_product}, replaces=("forward", "_conv_forward"))
+
+
+def _by_patches(stock: Method, conv: Any, /, input: Tensor) -> Tensor:
+    """Cuts whole images into patches, and multiplies those. cuDNN is slow on three channels."""
+    weight, (height, width) = conv.weight, conv.kernel_size
+    is_plain = fusing.is_ordinary(input) and type(weight) in (nn.Parameter, Tensor) and input.dim() == 4
+    if not (is_plain and _tiles_its_input(conv) and input.shape[2] >= height and input.shape[3] >= width):
+        return stock(conv, input)
+    patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
+    missing = 0, -weight[0].numel() % 8  # cuBLAS's fast kernels need rows of whole vectors
+    rows, weight = F.pad(patches.flatten(3), missing), F.pad(weight.flatten(1), missing)
+    return torch.ops.mmops._projections(rows, [weight], [conv.bias])[0].permute(0, 3, 1, 2)
+
+
+@recipe
+def by_patches() -> Patch:
+    """The result has its channels last."""
+    wraps: dict[str, Method] = {"forward": _by_patches}
+    return Patch(KIND, wraps=wraps, modes=modes.UNTRACED, replaces=("forward", "_conv_forward"))
 
 
 def _as_rows(stock: Method, embeddings: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -44,19 +66,26 @@ def as_rows() -> Patch:
     return Patch(KIND, wraps={"forward": _as_rows})
 
 
-def _returns_a_transposed_convolution(module: nn.Module) -> bool:
+def _convolutions_of_whole_images(module: nn.Module) -> list[nn.Conv2d]:
+    """Returns its parts that embed patches, if it goes on to lay their results out as tokens."""
     parts = map(modules.unwrapped, module.children())
-    if not any(isinstance(part, nn.Conv2d) and part.stride == part.kernel_size != (1, 1) for part in parts):
-        return False
-    names = source.reach(modules.own_class(module)).names
-    return {"flatten", "transpose"} <= names and names.isdisjoint({"cls_token", "class_embedding"})
+    found = [
+        part for part in parts if isinstance(part, nn.Conv2d) and part.stride == part.kernel_size != (1, 1)
+    ]
+    return (
+        found if found and {"flatten", "transpose"} <= source.reach(modules.own_class(module)).names else []
+    )
 
 
 def recognise(module: nn.Module) -> Found:
-    """Neither patch needs a probe: one checks its input at each call, and the other changes no value."""
+    """No patch needs a probe: those of a convolution check each call, and the other changes no value."""
     if towers.takes_grids(module):  # it is given its images already cut into patches
         for part in module.modules():
             if modules.own_class(part) in (nn.Conv2d, nn.Conv3d) and part.stride == part.kernel_size:
                 yield part, as_product()
-    if _returns_a_transposed_convolution(module):
-        yield module, as_rows()
+    if convolutions := _convolutions_of_whole_images(module):
+        own = modules.own_class(module)
+        if "view" not in source.names_in(own.forward):  # which may need stock's strides
+            yield from ((part, by_patches()) for part in convolutions if modules.own_class(part) is nn.Conv2d)
+        if source.reach(own).names.isdisjoint({"cls_token", "class_embedding"}):
+            yield module, as_rows()
