@@ -236,6 +236,27 @@ def test_stop_tokens(graphs):
     check(stock, patched, inputs | {"input_ids": inputs["input_ids"].int()})
 
 
+def test_filler_rows_stay_inside_a_table_of_positions(graphs):
+    models = pair(graphs, "biogpt", max_position_embeddings=16)
+    for lengths in (9, 9, 9, 9), (9, 4, 6), (2, 3, 1), (2, 3, 1), (2, 3, 1), (2, 3, 1):
+        check(*models, prompts(graphs, *lengths))
+
+
+def test_no_step_runs_ahead_past_the_last_position(graphs):
+    stock, patched = pair(graphs, "biogpt", max_position_embeddings=12)
+    inputs = prompts(graphs, 9)
+    *earlier, last = check(stock, patched, inputs, max_new_tokens=4, **SAMPLING)[0][0, 9:].tolist()
+    assert last not in earlier
+    check(stock, patched, inputs, max_new_tokens=20, eos_token_id=last, **SAMPLING)
+
+
+@pytest.mark.parametrize("name", ["multinomial", "argmax"])
+def test_a_replaced_draw_is_called(name, graphs, monkeypatch):
+    models = pair(graphs)
+    monkeypatch.setattr(torch, name, lambda x, **options: x.argmin(-1, keepdim=name == "multinomial"))
+    check(*models, prompts(graphs, 9, 4), do_sample=name == "multinomial")
+
+
 def test_stop_strings(graphs):
     words = {f"<{token}>": token for token in range(95)} | {"abcdef": 95}
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<0>"))

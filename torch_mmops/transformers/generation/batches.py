@@ -45,7 +45,8 @@ class Batch:
         self._step = self.runner.step(self.model, rows, self.pages.columns + 1)
         buffers = self.buffers
         for name, values in inputs.items():
-            buffers.inputs[name][..., :rows, :] = values
+            # A filler's position counts the steps too, and must not pass the end of a table of embeddings.
+            buffers.inputs[name].zero_()[..., :rows, :] = values
         for target, values in zip(states.tensors(buffers.states), states.tensors(recurrent), strict=True):
             (target[:rows] if target.dim() else target).copy_(values)
         buffers.table[:, :rows, : table.shape[2]] = table

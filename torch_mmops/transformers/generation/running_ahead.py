@@ -1,5 +1,6 @@
 """The loop for calls whose tokens are chosen on the device. The host reads them a few steps late."""
 
+import math
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -30,6 +31,8 @@ def decode(batch: Batch, logits: Tensor, prompts: Tensor, rules: Rules, pad: Any
     sampler, budget = Sampler(rules, prompts, logits.shape[1]), max(rules.max_length - length, 1)
     generator = torch.cuda.default_generators[device.index] if prompts.is_cuda else torch.default_generator
     stops, filler = (set(), 0) if rules.stops is None else (set(rules.stops.flatten().tolist()), int(pad))
+    # A step that stock would not run may not pass the model's last position, where a lookup would fail.
+    early = min(budget, (rules.positions or math.inf) - batch.pages.length + 1)
     queue, made, live = deque[_Queued](), list[list[int]](), set(batch.live)
 
     def enqueue() -> None:
@@ -47,7 +50,7 @@ def decode(batch: Batch, logits: Tensor, prompts: Tensor, rules: Rules, pad: Any
         while live and len(made) < budget:
             if len(live) < len(batch.live):
                 batch.keep(sorted(live))
-            while len(queue) <= STEPS_AHEAD[device.type] and len(made) + len(queue) < budget:
+            while not queue or (len(queue) <= STEPS_AHEAD[device.type] and len(made) + len(queue) < early):
                 enqueue()
             last, column = queue.popleft(), [filler] * count
             if last.ready:

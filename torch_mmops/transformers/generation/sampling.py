@@ -13,6 +13,7 @@ from torch_mmops.transformers.generation.step_cache import Buffers
 
 _IS_REPEATED, _ENDS_ROW, _FIRST_BAN = 1, 2, 4  # the bits of a token's mark
 _MOST_CLASSES = 2**24 - 1
+_STOCK_CHOICE = guards.on_stock((torch, "argmax"), (torch, "multinomial"), (torch.nn.functional, "softmax"))
 # Those that the kernel has, in its order, which is that of `generate`. Each gives the lengths of a sequence
 # at which it bans some tokens, or else the name of its setting.
 _PROCESSORS: dict[type, Any] = {
@@ -46,6 +47,8 @@ class Rules:
     is_random: bool
     max_length: int
     stops: Tensor | None
+    positions: int | None
+    """How many the model has, if its config says."""
     bans: list[tuple[Tensor, range]] = field(default_factory=list)
     penalty: float = 1.0
     unpenalised: Tensor | int = 0
@@ -66,7 +69,11 @@ class Rules:
             return None
         if not (are_transformers_own(processors) and are_transformers_own(criteria)):
             return None
-        rules = cls(bool(config.do_sample), criteria.max_length, stop and stop.eos_token_id)
+        if not guards.all_hold(_STOCK_CHOICE):
+            return None
+        (limit,) = by_kind.values()
+        stops = stop and stop.eos_token_id
+        rules = cls(bool(config.do_sample), limit.max_length, stops, limit.max_position_embeddings)
         for processor, read in zip(processors, map(_PROCESSORS.__getitem__, kinds), strict=True):
             state = vars(processor)
             usual = state.get("filter_value", -math.inf), state.get("min_tokens_to_keep", 1)
