@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import inspect
 import math
 import pickle
 import weakref
@@ -248,6 +249,23 @@ def test_no_step_runs_ahead_past_the_last_position(graphs):
     *earlier, last = check(stock, patched, inputs, max_new_tokens=4, **SAMPLING)[0][0, 9:].tolist()
     assert last not in earlier
     check(stock, patched, inputs, max_new_tokens=20, eos_token_id=last, **SAMPLING)
+
+
+def test_a_model_that_prepares_its_later_steps_otherwise(graphs):
+    models = pair(graphs, "phi3", original_max_position_embeddings=14, max_position_embeddings=64)
+    check(*models, prompts(graphs, 9, 4), max_new_tokens=6)
+    check(*models, prompts(graphs, 9, 4), "cache's length", max_new_tokens=7)
+
+
+def test_a_call_without_no_grad_has_stocks_gradients(graphs):
+    stock, patched = pair(graphs)
+    for model in stock, patched:
+        out = inspect.unwrap(type(stock).generate)(
+            model, **prompts(graphs, 9, 4), max_new_tokens=3, **EVERYTHING
+        )
+        out.logits[-1].square().mean().backward()
+    assert_close(*({name: p.grad for name, p in model.named_parameters()} for model in (patched, stock)))
+    assert taken(patched) == ["it records gradients"]
 
 
 @pytest.mark.parametrize("name", ["multinomial", "argmax"])

@@ -1,5 +1,6 @@
 """Telling whether a call of `generate` is one that we serve, and what its steps would be given."""
 
+import math
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from torch_mmops.transformers.sequences import caches
 
 ONE_TOKEN = "it makes one token, which needs no step"
 _PAGED_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
+_MOST_TOKENS = 2**30  # in a row of pages
 
 
 class Call(NamedTuple):
@@ -70,6 +72,8 @@ def _check_call(call: Call, mask: Any) -> None:
     ids, config = call.input_ids, call.generation_config
     if call.synced_gpus:
         raise Unfit("its steps are synchronised with other processes")
+    if torch.is_grad_enabled():
+        raise Unfit("it records gradients")
     if ids.dim() != 2 or len(ids) == 0 or not (ids.is_cpu or ids.is_cuda):
         raise Unfit("its prompts are not rows of tokens, on the CPU or on CUDA")
     if config.max_length is not None and config.max_length <= ids.shape[1] + 1:
@@ -112,6 +116,18 @@ def _sorted(given: dict[str, Any], cache: str, windows: Windows) -> Arguments:
     return Arguments(by_row, constants, tuple(unread), cache, windows)
 
 
+def _prepared(model: Any, ids: Tensor, later: dict[str, Any], cache: str) -> dict[str, Any]:
+    """Returns the arguments of the step that follows these tokens, or raises `Unfit`."""
+    given = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **later)
+    if given.get("attention_mask") is not later.get("attention_mask") or given.get(cache) is not later[cache]:
+        raise Unfit("it prepares a mask or a cache of its own for each step")
+    if given.get("input_ids") is None or given["input_ids"].shape != (len(ids), 1):
+        raise Unfit("its steps take more than the last token")
+    if given["input_ids"].device != ids.device:
+        raise Unfit("its prompts are on another device than its weights")
+    return given
+
+
 def of_first_step(model: Any, call: Call, kwargs: dict[str, Any]) -> Arguments:
     """Asks stock's code what it would give the model after the prefill, or raises `Unfit`."""
     _check_call(call, kwargs.get("attention_mask"))
@@ -120,11 +136,10 @@ def of_first_step(model: Any, call: Call, kwargs: dict[str, Any]) -> Arguments:
     ids, name = call.input_ids, caches.name_in(kwargs)
     windows = _windows(kwargs.get(name), call.generation_config)
     later = model._update_model_kwargs_for_generation({}, kwargs | {name: StepCache(None, windows, {})})
-    given = model.prepare_inputs_for_generation(F.pad(ids, (0, 1)), next_sequence_length=1, **later)
-    if given.get("attention_mask") is not later.get("attention_mask") or given.get(name) is not later[name]:
-        raise Unfit("it prepares a mask or a cache of its own for each step")
-    if given.get("input_ids") is None or given["input_ids"].shape != (len(ids), 1):
-        raise Unfit("its steps take more than the last token")
-    if given["input_ids"].device != ids.device:
-        raise Unfit("its prompts are on another device than its weights")
+    given = _prepared(model, F.pad(ids, (0, 1)), later, name)
+    usual = GenerationMixin.prepare_inputs_for_generation
+    if modules.own_class(model).prepare_inputs_for_generation is not usual:
+        # It may change its ways at some length, as Phi-3's does, so it is asked for the last step too.
+        longest = int(min(call.stopping_criteria.max_length or math.inf, _MOST_TOKENS)) - 1
+        _prepared(model, given["input_ids"].expand(-1, max(longest, 1)), later, name)
     return _sorted(given, name, windows)
