@@ -26,6 +26,7 @@ from torch_mmops.transformers.generation.batches import Batch
 from torch_mmops.transformers.generation.step_cache import PAGE_SIZE, Buffers
 
 import batches
+import every_type
 import tiny_models
 from tiny_models import assert_close
 
@@ -273,6 +274,18 @@ def test_a_replaced_draw_is_called(name, graphs, monkeypatch):
     models = pair(graphs)
     monkeypatch.setattr(torch, name, lambda x, **options: x.argmin(-1, keepdim=name == "multinomial"))
     check(*models, prompts(graphs, 9, 4), do_sample=name == "multinomial")
+
+
+def test_samples_that_stock_gives_different_images_share_nothing(graphs):
+    stock, patched = (model.eval() for model in tiny_models.stock_and_patched("llava", graphs))
+    inputs = batches.prompt(tiny_models.batch("llava", graphs))
+    inputs["input_ids"] = torch.tensor([[7, *[tiny_models.IMAGE] * 32, 8], [9] * 34], device=graphs)
+    del inputs["attention_mask"]
+    check(stock, patched, inputs, num_return_sequences=2, **SAMPLING, **EVERYTHING)
+
+    stock, inputs = every_type.build("qwen2_5_omni_thinker", graphs)  # its own method calls the plain one
+    models = language_models.with_patch(stock.eval(), skip_padding=False)
+    check(*models, batches.prompt(inputs), num_return_sequences=2, **SAMPLING, **EVERYTHING)
 
 
 def test_stop_strings(graphs):

@@ -40,6 +40,22 @@ def _copied(value: Any) -> Any:
     return clone
 
 
+def _has_a_row_for_each_prompt(model: Any, ids: Tensor, arguments: dict[str, Any]) -> bool:
+    """Whether the plain method, which repeats each tensor by its first dimension, gives like samples.
+
+    If that dimension counts images or patches, the samples of one prompt get different ones. Images may be as
+    many as the prompts by chance, but then some prompt has none.
+    """
+    tensors = [x for name, x in arguments.items() if isinstance(x, Tensor) and name != "position_ids"]
+    if any(x.shape[:1] != ids.shape[:1] for x in tensors):
+        return False
+    if len(ids) == 1 or all(x.shape[:2] == ids.shape for x in tensors):
+        return True
+    tokens = (getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
+    holders = (int((ids == token).any(1).sum()) for token in tokens if isinstance(token, int))
+    return all(count in (0, len(ids)) for count in holders)
+
+
 def expand(
     model: Any,
     expand_size: int = 1,
@@ -55,9 +71,7 @@ def expand(
     )
     if expand_size == 1 or input_ids is None or not guards.is_stock(getattr(own, EXPAND)):
         return ids, repeated
-    # The plain method repeats every tensor by its first dimension. If that counts images and not prompts,
-    # the samples of one prompt get different images.
-    tensors = [x for name, x in arguments.items() if isinstance(x, Tensor) and name != "position_ids"]
-    if method is vars(GenerationMixin)[EXPAND] and any(x.shape[:1] != input_ids.shape[:1] for x in tensors):
+    is_plain = method is vars(GenerationMixin)[EXPAND] or "super" in source.names_in(getattr(own, EXPAND))
+    if is_plain and not _has_a_row_for_each_prompt(model, input_ids, arguments):
         return ids, repeated
     return notes.attach(ids, Prompts(input_ids, before, expand_size)), repeated
