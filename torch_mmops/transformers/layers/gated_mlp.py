@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_mmops as mm
+from torch_mmops._plain.layers import ACTIVATIONS
 from torch_mmops.transformers.core import counts, hooks, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
@@ -31,7 +32,7 @@ class Form(NamedTuple):
     tail: tuple[str, ...]
     """What follows the gate: the projection down, and perhaps a dropout."""
     activation: str
-    """The name of a part if `is_part`, and otherwise one of `activations.ACTIVATIONS`."""
+    """The name of a part if `is_part`, and otherwise one of `ACTIVATIONS`."""
     is_part: bool
     settings: Settings
 
@@ -78,7 +79,7 @@ def _finish(gate: Tensor, up: Tensor | None, activation: str, tail: list[Any]) -
         up is not None and (up.dtype != gate.dtype or up.shape != gate.shape)
     ):
         gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-        out = activations.ACTIVATIONS[activation](gate) * up
+        out = ACTIVATIONS[activation](gate) * up
     elif tail and _would_save_its_input(down := tail[0]):
         out, tail = mm.gated_linear(gate, up, down.weight, down.bias, activation), tail[1:]
     else:
@@ -196,7 +197,7 @@ def _prove(mlp: nn.Module) -> Patch:
 
     forms = (
         Form(gate, up, tail, activation, bool(known), settings.of(mlp))
-        for (gate, up, down), activation in product(roles, known or activations.ACTIVATIONS)
+        for (gate, up, down), activation in product(roles, known or ACTIVATIONS)
         for tail in permutations([*others, down])
         if widths[gate][0] == x.shape[-1] and len(widths) == (3 if up else 2)
     )
