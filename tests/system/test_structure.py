@@ -1,6 +1,8 @@
-"""The patch's folders import one way, and two patches cannot claim one thing."""
+"""The patch's folders import one way, and no two patches, or C++ types, claim one thing."""
 
 import ast
+import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,15 @@ def test_imports_point_one_way():
     for place, folder in enumerate(FOLDERS):
         imports = {(path.name, name) for path in (ROOT / folder).glob("*.py") for name in imported_by(path)}
         assert imports and not {each for each in imports if each[1] not in FOLDERS[: place + 1]}, folder
+
+
+def test_no_two_headers_define_one_type():
+    """The linker would silently merge the members of the two."""
+    types = Counter()
+    for path in (Path(__file__).parents[2] / "csrc/common").rglob("*.h"):
+        text = re.sub(r"(?ms)^namespace (cpu|cuda) \{$.*?^\}(  // namespace \1)?$", "", path.read_text())
+        types.update(set(re.findall(r"(?m)^(?:struct|class|enum class) (\w+)[^;\n]*\{", text)))
+    assert types and [name for name, count in types.items() if count > 1] == []
 
 
 def helper(x):

@@ -15,7 +15,7 @@ namespace mmops {
 constexpr int64_t kMaxCachedTokens = 1 << 30;
 
 // `[rows, heads, channels]`. All strides in this file count bytes.
-struct Heads {
+struct StridedHeads {
   char* data = nullptr;
   int64_t row_stride, head_stride, channel_stride;
 
@@ -81,7 +81,7 @@ struct PagedCache {
 // The token that a step of decoding adds to each row, as its projections made it. The query and the key are
 // normalised and then turned, and the key and the value become the row's last in the cache.
 struct NewToken {
-  Heads k, v;                       // without data, there is no such token
+  StridedHeads k, v;                // without data, there is no such token
   const char *q_weight, *k_weight;  // optional: contiguous weights of an RMSNorm of each head
   float eps, offset;                // of those norms
   const char *cos, *sin;            // optional: `[rows, turned]` and contiguous, as in `Rotary`
@@ -90,7 +90,7 @@ struct NewToken {
 };
 
 struct PagedAttention {
-  Heads q, out;
+  StridedHeads q, out;
   PagedCache cache;
   int64_t rows, heads, kv_heads, width;
   double scale;

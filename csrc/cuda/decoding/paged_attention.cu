@@ -42,7 +42,7 @@ struct Share {
 
 // Normalises and turns one head, as `NewToken` says. A warp calls it, and leaves the result in `to`.
 template <class T, int kChunks>
-__device__ void prepare_head(const PagedAttention& job, const Heads& from, int row, int head,
+__device__ void prepare_head(const PagedAttention& job, const StridedHeads& from, int row, int head,
                              const char* weight, bool turns, T* to) {
   constexpr int kEach = kChunks * kChunk / kWarpSize;
   const NewToken& token = job.token;
@@ -235,7 +235,7 @@ __global__ void __launch_bounds__(kThreads, resident_blocks(kThreads, registers_
   for (int item = warp; item < share.heads + 2 * stores; item += kWarps) {
     const NewToken& token = job.token;
     const int part = item - share.heads;  // after the queries, 0 is the key and 1 the value
-    const Heads& from = part < 0 ? job.q : part == 0 ? token.k : token.v;
+    const StridedHeads& from = part < 0 ? job.q : part == 0 ? token.k : token.v;
     const char* weight = part < 0 ? token.q_weight : part == 0 ? token.k_weight : nullptr;
     prepare_head<T, kChunks>(job, from, share.row, part < 0 ? share.first_head + item : share.kv_head, weight,
                              /*turns=*/part < 1, prepared[part < 0 ? item : kHeads + part]);

@@ -90,7 +90,7 @@ int64_t byte_stride(In tensor, int64_t dim) {
   return tensor.size(dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
 }
 
-Heads heads_of(In x) { return {data_of(x), byte_stride(x, 0), byte_stride(x, 1), byte_stride(x, 2)}; }
+StridedHeads heads_of(In x) { return {data_of(x), byte_stride(x, 0), byte_stride(x, 1), byte_stride(x, 2)}; }
 
 Pages pages_of(In x) {
   return {uintptr_t(data_of(x)), byte_stride(x, 0), byte_stride(x, 1), byte_stride(x, 2), byte_stride(x, 3)};
