@@ -288,6 +288,18 @@ def test_samples_that_stock_gives_different_images_share_nothing(graphs):
     check(*models, batches.prompt(inputs), num_return_sequences=2, **SAMPLING, **EVERYTHING)
 
 
+def test_an_assistant_drafts_what_stock_drafts(graphs):
+    main = tiny_models.model("llava", graphs, text={"num_hidden_layers": 2}).eval()
+    inputs = {name: x[1:] for name, x in batches.prompt(tiny_models.batch("llava", graphs)).items()}
+    results = []
+    for assistant in tiny_models.stock_and_patched("llava", graphs):
+        torch.manual_seed(0)
+        results.append(
+            main.generate(**inputs, assistant_model=assistant.eval(), max_new_tokens=12, do_sample=True)
+        )
+    assert torch.equal(*results) and set(taken(assistant)) == {"it is another model's assistant"}
+
+
 def test_stop_strings(graphs):
     words = {f"<{token}>": token for token in range(95)} | {"abcdef": 95}
     vocabulary = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<0>"))

@@ -72,6 +72,8 @@ def _check_call(call: Call, mask: Any) -> None:
     ids, config = call.input_ids, call.generation_config
     if call.synced_gpus:
         raise Unfit("its steps are synchronised with other processes")
+    if config.is_assistant:  # its prefill differs, and its cache must be able to take tokens back
+        raise Unfit("it is another model's assistant")
     if torch.is_grad_enabled():
         raise Unfit("it records gradients")
     if ids.dim() != 2 or len(ids) == 0 or not (ids.is_cpu or ids.is_cuda):
