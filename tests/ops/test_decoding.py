@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from transformers import generation
 
 import torch_mmops as mm
-from torch_mmops.transformers.layers.activations import FUNCTIONS
+from torch_mmops._plain.layers import ACTIVATIONS
 
 from helpers import fault_of, message_of
 from table.entry import plain
@@ -205,7 +205,7 @@ def test_thin_linear(dtype, rows, depth, widths, ranks, offset, activation, has_
         for weight, bias, down, up in zip(weights, biases, a, b, strict=True)
     ]
     if activation:
-        expected = [FUNCTIONS[activation](expected[0]) * expected[1]]
+        expected = [ACTIVATIONS[activation](expected[0]) * expected[1]]
     scales = [0.5] * len(widths)
     outs = ops._thin_linear(x, weights, biases, a, b, scales, norm, 0.5, offset or 0.0, activation, residual)
     for out, want in zip(outs, expected, strict=True):
