@@ -246,8 +246,8 @@ def test_filler_rows_stay_inside_a_table_of_positions(graphs):
 
 def test_no_step_runs_ahead_past_the_last_position(graphs):
     models = pair(graphs, "biogpt", max_position_embeddings=12)
-    stops = {"min_new_tokens": 3, "max_new_tokens": 20, "eos_token_id": list(range(4, 96))}
-    assert check(*models, prompts(graphs, 9), **stops)[1].shape == (1, 13)
+    stops = {"min_new_tokens": 3, "max_new_tokens": 20, "eos_token_id": list(range(1, 96))}
+    assert check(*models, prompts(graphs, 9), repetition_penalty=100.0, **stops)[1].shape == (1, 13)
 
 
 def test_a_model_that_prepares_its_later_steps_otherwise(graphs):
