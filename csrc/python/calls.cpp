@@ -8,6 +8,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "python/identities.h"
+#include "python/ports.h"
 
 namespace mmops {
 namespace {
@@ -168,5 +169,7 @@ PyMODINIT_FUNC PyInit__calls() {
   static PyMethodDef methods[]{
       {"make_caller", mmops::make_caller, METH_VARARGS}, {"identities", mmops::identities, METH_VARARGS}, {}};
   static PyModuleDef module{PyModuleDef_HEAD_INIT, "_calls", nullptr, -1, methods};
-  return PyModule_Create(&module);
+  auto made = py::reinterpret_steal<py::module_>(PyModule_Create(&module));
+  if (made) mmops::define_ports(made);
+  return made.release().ptr();
 }

@@ -98,6 +98,14 @@ def _filling(interface: Interface, arguments: dict[str, Any]) -> Filling:
     return Filling.AFTER_SEQUENCES
 
 
+class _Rest(NamedTuple):
+    """A call, less its hidden states."""
+
+    outline: tuple[Any, ...]
+    values: tuple[Any, ...]
+    call: Call
+
+
 class Chain:
     """Spares a layer the reading of its call, if it gets the last one's result and its other arguments.
 
@@ -105,43 +113,45 @@ class Chain:
     """
 
     def __init__(self) -> None:
-        self._last: list[Any] = []
+        self._last: tuple[Callable[[], Any], _Rest] | None = None
+        self._forget = partial(_clear, weakref.ref(self))
 
-    def read(self, interface: Interface, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
-        if args and (last := self._last[:]) and last[0]() is (hidden := args[0]):
-            _, outline, values, call = last
-            if outline == _outline(interface, args, kwargs) and all(
-                map(is_, values, (*args[1:], *kwargs.values()))
-            ):
-                return Call(call.form, [hidden, *call.tensors], *call[2:])
-        return read(interface, args, kwargs)
+    def read(
+        self, interface: Interface, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, _Rest | None]:
+        """Also returns what `link` needs."""
+        if not args:
+            return read(interface, args, kwargs), None
+        hidden, values, last = args[0], (*args[1:], *kwargs.values()), self._last
+        outline = (
+            interface,
+            *kwargs,
+            len(args),
+            hidden.shape,
+            hidden.dtype,
+            hidden.requires_grad,
+            torch.is_grad_enabled(),
+        )
+        if (
+            last
+            and last[0]() is hidden
+            and (rest := last[1]).outline == outline
+            and all(map(is_, rest.values, values))
+        ):
+            form, tensors, layout, cache, mask = rest.call
+            return Call(form, [hidden, *tensors], layout, cache, mask), rest
+        call = read(interface, args, kwargs)
+        return call, _Rest(outline, values, call._replace(tensors=call.tensors[1:]))
 
-    def link(
-        self, interface: Interface, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call, out: Any
-    ) -> None:
-        """Notes that a layer has returned `out` from this call."""
-        if args and isinstance(result := out[0] if isinstance(out, tuple) else out, Tensor):
-            forget, rest = partial(_clear, weakref.ref(self)), Call(call.form, call.tensors[1:], *call[2:])
-            values = *args[1:], *kwargs.values()
-            self._last = [weakref.ref(result, forget), _outline(interface, args, kwargs), values, rest]
-
-
-def _outline(interface: Interface, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    hidden = args[0]
-    return (
-        interface,
-        len(args),
-        *kwargs,
-        hidden.shape,
-        hidden.dtype,
-        hidden.requires_grad,
-        torch.is_grad_enabled(),
-    )
+    def link(self, rest: _Rest | None, out: Any) -> None:
+        """Notes that a layer has returned `out` from that call."""
+        if rest and isinstance(result := out[0] if isinstance(out, tuple) else out, Tensor):
+            self._last = weakref.ref(result, self._forget), rest
 
 
 def _clear(chain: Callable[[], Chain | None], _: Any) -> None:
     if alive := chain():
-        alive._last = []
+        alive._last = None
 
 
 class _Reader:
@@ -193,7 +203,12 @@ class _Reader:
         return self._take(tensor, Slot(Sort.BY_TOKEN, tensor.dtype, before, after, requires_grad))
 
     def _mask(self, mask: Tensor) -> Slot:
-        if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[2:] != (self.layout.size,) * 2:
+        if (
+            mask.dtype != torch.bool
+            or mask.dim() != 4
+            or mask.shape[2:] != (self.layout.size,) * 2
+            or self.layout.joins_rows
+        ):
             raise Unfit("its mask is not a square of bools")
         return self._take(mask, Slot(Sort.MASK, torch.bool, tuple(mask.shape[:2])))
 
@@ -229,8 +244,8 @@ class _Reader:
         return Sequences(offsets, longest, sequences.pattern, spans=spans, is_pad=is_pad, columns=columns)
 
 
-def filled_in(form: Any, tensors: Iterator[Tensor], bucket: int = 0, cache: Any = None) -> Any:
-    """Returns arguments or results of this form, with the next of `tensors` for each slot."""
+def filled_in(form: Any, tensors: Iterator[Tensor], bucket: int, cache: Any) -> Any:
+    """Returns arguments of this form, with the next of `tensors` for each slot."""
     if isinstance(form, Slot):
         return next(tensors)
     if isinstance(form, tuple):

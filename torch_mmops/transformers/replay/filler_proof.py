@@ -36,6 +36,10 @@ def _small(layout: Layout) -> Layout:
     return Layout((2, _TOKENS) if layout.filling is Filling.COLUMNS else (_TOKENS, 3), layout.filling)
 
 
+def _real_part(slot: Slot, tensor: Tensor, layout: Layout) -> Tensor:
+    return slot.port(tensor, layout, _BUCKET).real_part(*layout.tokens)
+
+
 def _draw(slot: Slot, layout: Layout) -> Tensor:
     """Returns a tensor for the slot, with its filler."""
     if slot.sort is Sort.OFFSETS:
@@ -44,7 +48,7 @@ def _draw(slot: Slot, layout: Layout) -> Tensor:
     dtype = torch.complex64 if slot.dtype.is_complex else torch.float32
     is_real = slot.dtype.is_floating_point or slot.dtype.is_complex
     tensor = torch.full(slot.shape(layout, _BUCKET), slot.filler, dtype=dtype if is_real else slot.dtype)
-    real_part = slot.real_part(tensor, layout, _BUCKET)
+    real_part = _real_part(slot, tensor, layout)
     if slot.sort is Sort.MASK:
         real_part.copy_(torch.ones_like(real_part).tril())
     elif is_real:
@@ -55,7 +59,7 @@ def _draw(slot: Slot, layout: Layout) -> Tensor:
 def _without_filler(slot: Slot, tensor: Tensor, layout: Layout) -> Tensor:
     if slot.sort is Sort.OFFSETS:
         return tensor[: len(_OFFSETS)]
-    real_part = slot.real_part(tensor, layout, _BUCKET)
+    real_part = _real_part(slot, tensor, layout)
     return real_part.flatten(0, len(layout.shape) - 1) if slot.sort is Sort.FLAT else real_part
 
 
@@ -69,7 +73,7 @@ def _prove(layer: nn.Module, call: Call) -> None:
 
     def with_filler(*tensors: Tensor) -> Tensor:
         out = hidden_states(_BUCKET, *tensors)
-        return layout.real_part(out) + 0 * out.detach().sum()
+        return _real_part(call.form.slots[0], out, layout) + 0 * out.detach().sum()
 
     def without(*tensors: Tensor) -> Tensor:
         return hidden_states(_TOKENS, *map(partial(_without_filler, layout=layout), call.form.slots, tensors))

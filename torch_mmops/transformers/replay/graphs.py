@@ -63,6 +63,8 @@ class _State:
         self.families: dict[Hashable, _Family] = {}
         self._work = _WORK_OF_A_MODULE * lane.multiprocessors
         self._work *= sum(bool(part._parameters) for part in snapshot.parts)
+        self._last_key: Hashable = None
+        self._last_family: _Family
         self.settings_met: set[Hashable] = set()
         self.records_outputs = any(map(fitness.records_outputs, snapshot.parts))
         self.obstacle: str | None = None
@@ -72,13 +74,24 @@ class _State:
         except Unfit as unfit:
             self.obstacle = str(unfit)
 
+    def family(self, key: tuple[Hashable, ...], layer: nn.Module, call: Call) -> _Family:
+        """Returns the graphs for this call. The key starts with torch's settings."""
+        if key == self._last_key:  # which is quicker than a hash
+            return self._last_family
+        if key[0] not in self.settings_met:  # it lets libraries set up, and a passing state cost nothing
+            self.settings_met.add(key[0])
+            raise Routine(FIRST_CALL)
+        family = self.families.get(key) or _Family(layer, call, self.break_even(call.tensors[0]))
+        self._last_key, self._last_family = key, _used(self.families, key, family, _MOST_FAMILIES)
+        return family
+
     def break_even(self, hidden_states: Tensor) -> int:
         """Returns the number of such tokens whose kernels take as long as Python does in an eager call."""
         recomputes = self.traits.recomputes and torch.is_grad_enabled()
         return int(self._work * (_UNDER_CHECKPOINTING if recomputes else 1) / hidden_states.shape[-1] ** 2)
 
     def is_too_large(self, hidden_states: Tensor) -> bool:
-        return math.prod(hidden_states.shape[:-1]) > self.break_even(hidden_states)
+        return hidden_states.numel() > self.break_even(hidden_states) * hidden_states.shape[-1]
 
 
 def _used(items: dict[Any, Any], key: Hashable, value: Any, most: int) -> Any:
@@ -129,14 +142,8 @@ class LayerGraphs(modules.Opaque):
         assert self._present
         snapshot, state = self._present
         settings = frozen.torch_settings(self.buffers.lane.device.type)
-        if settings not in state.settings_met:  # it lets libraries set up, and a passing state cost nothing
-            state.settings_met.add(settings)
-            raise Routine(FIRST_CALL)
-
         wanted = effects.wanted_outputs() if state.records_outputs else ()
-        form = settings, call.form, wanted
-        family = state.families.get(form) or _Family(layer, call, state.break_even(call.tensors[0]))
-        _used(state.families, form, family, _MOST_FAMILIES)
+        family = state.family((settings, call.form, wanted), layer, call)
         if family.obstacle:
             raise Unfit(family.obstacle)
 

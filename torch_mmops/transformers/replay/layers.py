@@ -66,13 +66,13 @@ def _replay(
     traits, chain = graphs.check(layer, hidden), graphs.buffers.chain
     if cache is not None and not all(caches.is_empty_at(cache, place) for place in traits.places_in_cache):
         raise Routine(_FILLED)
-    call = chain.read(traits.interface, args, kwargs)
+    call, rest = chain.read(traits.interface, args, kwargs)
     if call.cache is not None and call.cache is not cache and not isinstance(call.mask, Sequences):
         raise Unfit(counts.OTHER_ARGUMENTS)
     if traits.recomputes:
         _check_checkpointing(traits, args, call)
     out = graphs.replay(layer, call)
-    chain.link(traits.interface, args, kwargs, call, out)
+    chain.link(rest, out)
     return out
 
 

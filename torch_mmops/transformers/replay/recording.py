@@ -1,7 +1,10 @@
 """Capturing one layer at one bucket, as a graph for its forward and one for its backward."""
 
 import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import count
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +12,12 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils.checkpoint import checkpoint
 
+from torch_mmops._calls import Input, Port, load
 from torch_mmops.transformers.core import source
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.layers import projections
 from torch_mmops.transformers.replay import calls, effects
-from torch_mmops.transformers.replay.buffers import Buffers, Input
+from torch_mmops.transformers.replay.buffers import Buffers
 from torch_mmops.transformers.replay.calls import Call, Form
 from torch_mmops.transformers.replay.capture import Graph
 from torch_mmops.transformers.replay.copies import LayerCopy
@@ -28,7 +32,7 @@ class Backward(NamedTuple):
     """The memory in which the forward graph leaves what this one reads."""
     seeds: list[Input | None]
     """For each result, where its gradient goes, if it has one."""
-    of_inputs: list[Tensor | None]
+    of_inputs: list[Port | None]
     of_weights: list[Tensor]
     weights: list[int]
     """The places of those weights among the snapshot's tensors."""
@@ -60,19 +64,17 @@ class Recording:
         """
         self.buffers, self.bucket, self.recomputes = buffers, bucket, recomputes
         lane, layout = buffers.lane, call.layout
-        self.inputs = [
-            buffers.input(place, slot, layout, bucket) for place, slot in enumerate(call.form.slots)
-        ]
-        self.is_filler: Input | None = None
-        if copy.experts:
-            self.is_filler = buffers.input("filler", _IS_FILLER, layout, bucket)
-            copy.skip_filler(self.is_filler.tensor)
-
-        with torch.no_grad():  # for whatever does run during a capture, as all does in the tests' stand-in
-            self.load(call.tensors, layout)
+        # A loop may refill one tensor of embeddings in a way that counts no write.
+        made = [buffers.input(i, slot, layout, bucket, i > 0) for i, slot in enumerate(call.form.slots)]
         with torch.inference_mode(False):
-            pairs = zip(self.inputs, call.form.slots, strict=True)
-            given = [each.tensor.detach().requires_grad_(slot.requires_grad) for each, slot in pairs]
+            pairs = zip(made, call.form.slots, strict=True)
+            given = [tensor.detach().requires_grad_(slot.requires_grad) for (_, tensor), slot in pairs]
+        if copy.experts:
+            made.append(buffers.input("filler", _IS_FILLER, layout, bucket))
+            copy.skip_filler(made[-1][1])
+        self.inputs = [each for each, _ in made]
+        """One for each of a call's tensors, and perhaps one for the marks of filler, which is given none."""
+        load(self.inputs, call.tensors, *layout.tokens)  # for whatever does run during a capture
         versions, holders = _versions(given + copy.weights), _holders(copy.weights)
 
         run = partial(_run, copy.module, call.form, wanted, bucket)
@@ -86,18 +88,24 @@ class Recording:
             form_of = partial(self._form_of, layout=layout, tensors=results)
             return form_of(out), form_of(updates, is_cached=True), form_of(collected)
 
-        self.graph, self.form = lane.capture(forward, buffers.pool)
-        """`form` is that of the layer's result, its cache's updates and its collected outputs."""
+        self.graph, form = lane.capture(forward, buffers.pool)
+        self.assemble = _assembler(form, count())
+        """Makes the layer's result, its cache's updates and its collected outputs from those ports."""
         if _versions(given + copy.weights) != versions:
             raise Unfit("it writes to its arguments, its weights or its buffers")
-        self.results = list(map(lane.borrow, results))
-        self.held = [place for place, count in enumerate(_holders(copy.weights)) if count != holders[place]]
+        self.held = [place for place, now in enumerate(_holders(copy.weights)) if now != holders[place]]
         """The places of the snapshot's tensors that autograd holds. The others may change before backward."""
         self.is_random: bool | None = None
         """Whether backward must draw forward's random numbers again, once a replay has shown that."""
         roots = [get_gradient_edge(result) if result.requires_grad else None for result in results]
+        self.results = [  # a cache copies what it is given
+            slot.port(
+                lane.borrow(result), layout, bucket, is_lent=slot.sort is Sort.BY_HEAD and not any(roots)
+            )
+            for slot, result in zip(self.slots, results, strict=True)
+        ]
         results.clear()  # so that the pool holds only what backward needs
-        self.backward = self._capture_backward(roots, given, copy.weights, layout) if any(roots) else None
+        self.backward = self._capture_backward(roots, given, copy.weights, call) if any(roots) else None
 
     def _form_of(self, value: Any, layout: Layout, tensors: list[Tensor], is_cached: bool = False) -> Any:
         """Returns results with a slot in place of each tensor, which is appended to `tensors`."""
@@ -121,19 +129,19 @@ class Recording:
         return slot
 
     def _capture_backward(
-        self, roots: list[GradientEdge | None], given: list[Tensor], weights: list[Tensor], layout: Layout
+        self, roots: list[GradientEdge | None], given: list[Tensor], weights: list[Tensor], call: Call
     ) -> Backward:
-        lane, pool = self.buffers.lane, self.buffers.pool
+        lane, pool, layout = self.buffers.lane, self.buffers.pool, call.layout
         leaves = [tensor for tensor in given + weights if tensor.requires_grad]
         under = [_leaves_under(root) if root else set() for root in roots]
         if not all(map(set(map(id, leaves)).issuperset, under)):
             raise Unfit("it uses a trainable tensor that is not one of its parameters")
         saved = [] if self.recomputes else lane.borrow_all(pool)
         seeds = [
-            self.buffers.input(("seed", place), slot, layout, self.bucket) if root else None
+            self.buffers.input(("seed", place), slot, layout, self.bucket, False) if root else (None, None)
             for place, (root, slot) in enumerate(zip(roots, self.slots, strict=True))
         ]
-        given_seeds = [seed.tensor for seed in seeds if seed]
+        given_seeds = [tensor for _, tensor in seeds if tensor is not None]
         with torch.autocast(lane.device.type, enabled=False):
             backward = partial(torch.autograd.grad, [*filter(None, roots)], leaves, given_seeds)
             graph, gradients = lane.capture(partial(backward, allow_unused=True), pool)
@@ -141,22 +149,14 @@ class Recording:
             raise Unfit("it has a sparse gradient")
         of = {id(leaf): lane.borrow(g) for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
         used = [place for place, weight in enumerate(weights) if id(weight) in of]
-        of_inputs, of_weights = [of.get(id(x)) for x in given], [of[id(weights[i])] for i in used]
+        of_inputs = [
+            slot.port(of[id(x)], layout, self.bucket) if id(x) in of else None
+            for x, slot in zip(given, call.form.slots, strict=True)
+        ]
+        of_weights = [of[id(weights[i])] for i in used]
         sources = [*given, *(weights[i] for i in used)]
         reached = [{place for place, x in enumerate(sources) if id(x) in ids} for ids in under]
-        return Backward(graph, saved, seeds, of_inputs, of_weights, used, reached)
-
-    def load(self, tensors: Any, layout: Layout) -> None:
-        """Copies a call's tensors to where the graphs read them."""
-        self.inputs[0].forget()  # a loop may refill one tensor of embeddings in a way that counts no write
-        for each, tensor in zip(self.inputs, tensors, strict=False):
-            each.load(tensor, layout)
-        if self.is_filler:
-            self.is_filler.load(None, layout)
-
-    def real_results(self, layout: Layout) -> list[Tensor]:
-        pairs = zip(self.slots, self.results, strict=True)
-        return [slot.real_part(result, layout, self.bucket) for slot, result in pairs]
+        return Backward(graph, saved, [seed for seed, _ in seeds], of_inputs, of_weights, used, reached)
 
 
 def _run(layer: nn.Module, form: Form, wanted: tuple[str, ...], bucket: int, *tensors: Tensor) -> Any:
@@ -169,6 +169,16 @@ def _run(layer: nn.Module, form: Form, wanted: tuple[str, ...], bucket: int, *te
         tuple(cache.updates),
         tuple((name, tuple(found)) for name, found in collected.items() if found),
     )
+
+
+def _assembler(form: Any, places: Iterator[int]) -> Callable[[Sequence[Tensor]], Any]:
+    """Returns a function that puts a list's tensors in the slots of this form, in order."""
+    if isinstance(form, Slot):
+        return itemgetter(next(places))
+    if not (form and isinstance(form, tuple)):
+        return lambda tensors: form
+    parts = [_assembler(item, places) for item in form]
+    return lambda tensors: tuple([part(tensors) for part in parts])
 
 
 def _versions(tensors: list[Tensor]) -> list[int]:

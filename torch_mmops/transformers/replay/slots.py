@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torch_mmops._calls import Port
+
 
 class Filling(enum.Enum):
     """Where the filler goes, so that no real token attends to it."""
@@ -44,12 +46,10 @@ class Layout(NamedTuple):
             return (1, bucket)[-len(self.shape) :]
         return (self.shape[0], bucket) if self.filling is Filling.COLUMNS else (bucket, self.shape[1])
 
-    def real_part(self, filled: Tensor, at: int = 0) -> Tensor:
-        """Returns a view of the real tokens, whose dimensions start `at` that one."""
-        if self.filling is not Filling.AFTER_SEQUENCES:
-            return filled.narrow(at + (self.filling is Filling.COLUMNS), 0, self.size)
-        real = filled.narrow(at + len(self.shape) - 1, 0, self.size)
-        return real.squeeze(at).unflatten(at, self.shape) if self.joins_rows else real
+    @property
+    def tokens(self) -> tuple[int, int]:
+        """The rows and the columns."""
+        return (1, *self.shape)[-2:]  # type: ignore[return-value]
 
 
 class Sort(enum.Enum):
@@ -99,27 +99,13 @@ class Slot(NamedTuple):
                 return ((self.sequences or most_windows(bucket)) + 1,)
         return ()
 
-    def real_part(self, filled: Tensor, layout: Layout, bucket: int) -> Tensor:
-        """Returns a view of what is not filler. A flat tensor's tokens come as `[B, S]`."""
-        match self.sort:
-            case Sort.BY_TOKEN:
-                return layout.real_part(filled, len(self.before))
-            case Sort.BY_HEAD if layout.joins_rows or layout.filling is Filling.ROWS:
-                return layout.real_part(filled.transpose(1, 2)).transpose(1, 2)
-            case Sort.BY_HEAD:
-                return filled.narrow(2, 0, layout.size)
-            case Sort.FLAT:
-                return layout.real_part(filled.unflatten(0, layout.filled(bucket)))
-            case Sort.MASK:
-                return filled[..., : layout.size, : layout.size]
-        return filled
-
-    def copy_of(self, real_part: Tensor) -> Tensor:
-        """Returns a graph's result as the caller would have got it, in memory of its own."""
-        copy = real_part.clone(memory_format=torch.contiguous_format)
-        if self.sort is Sort.FLAT:  # autograd would not let the caller write to a view
-            copy.resize_(copy.numel() // math.prod(self.after), *self.after)
-        return copy
+    def port(self, filled: Tensor, layout: Layout, bucket: int, is_lent: bool = False) -> Port:
+        """Returns the way to what is not filler, in a graph's tensor of this slot."""
+        before, tokens = "." * len(self.before), "rc"[-len(layout.shape) :]
+        axes = {Sort.BY_HEAD: f"r{before}c", Sort.MASK: f"{before}cc", Sort.OFFSETS: "", Sort.SCALAR: ""}
+        is_flat = self.sort is Sort.FLAT and len(layout.shape) == 2
+        filled = filled.unflatten(0, layout.filled(bucket)) if is_flat else filled
+        return Port(filled, axes.get(self.sort, before + tokens), is_flat, is_lent)
 
 
 def most_windows(tokens: int) -> int:
