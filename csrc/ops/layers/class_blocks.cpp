@@ -92,11 +92,17 @@ class Blocks {
   }
 
  private:
-  // In the order of the walk. One of them ends at `edge`, where the kept logits do.
+  // In the order of the walk. One of them ends at `edge`, where the kept logits do. cuBLAS has only slow
+  // kernels for a width that is not whole vectors, so the last classes of such a vocabulary are a block of
+  // their own.
   std::vector<Span> blocks(int64_t edge) const {
+    const bool is_ragged = classes_ * head_.student.input.element_size() % kVecBytes != 0;
+    const int64_t even = is_ragged ? classes_ - classes_ % kTileClasses : classes_;
     std::vector<Span> blocks;
     for (int64_t first = 0; first < classes_; first = blocks.back().end)
-      blocks.push_back({first, std::min(first + most_, first < edge ? edge : classes_)});
+      blocks.push_back({first, std::min(first + most_, first < edge   ? edge
+                                                       : first < even ? even
+                                                                      : classes_)});
     if (walk_ == Walk::kFilling) std::reverse(blocks.begin(), blocks.end());
     return blocks;
   }
