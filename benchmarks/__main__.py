@@ -19,7 +19,7 @@ from benchmarks.precompile import precompile
 
 CPU_MEAN_SPEEDUP = 1.5
 # Modules with a `run`, for CUDA only.
-SCRIPTS = ["scaling", "loss", "ernie", "experts", "grouped_mlp", "generation", "models", "replay"]
+SCRIPTS = ["scaling", "loss", "ernie", "experts", "grouped_mlp", "generation", "exported", "models", "replay"]
 SELECTIVE = ["models"], ["replay"]  # alone, their rows are selected
 CHOICES = [*TABLES, "transposes", "sweep", *SCRIPTS]
 

@@ -1,6 +1,7 @@
 """Steps under `cuda_graphs`, on batches whose shapes are all new, as a data loader's are.
 
-Each variant of each job starts from a new model. A step is timed from an idle device to an idle device.
+Each job has a process of its own, and each variant a new model. A step is timed from an idle device to an
+idle device.
 """
 
 import gc
@@ -8,7 +9,7 @@ import importlib.util
 import re
 import statistics
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from benchmarks import report
 from benchmarks.models import steps, variants
 from benchmarks.models.configs import GEMMA3, QWEN2_5, QWEN3, QWEN3_MOE
 from benchmarks.models.workloads import draw_batch
+from benchmarks.processes import in_new_process
 
 WARM_UP, TIMED, LONG_RUN = 30, 40, 200
 FEW = 4  # the first of the timed batches, which are run again
@@ -86,6 +88,13 @@ def seeds_of(job: Job, variant: str) -> tuple[range, range]:
     return range(WARM_UP - EAGER_WARM_UP * (variant != "stock"), timed.stop), timed
 
 
+def largest_batches(model: Any, job: Job) -> Iterator[dict[str, Any]]:
+    """Returns those of the long run that have the most tokens, in their order."""
+    draw = partial(draw_batch, model.config, job.batch)
+    by_size = sorted(range(LONG_RUN), key=lambda seed: int(draw(seed)["attention_mask"].sum()))
+    return map(draw, sorted(by_size[-EAGER_TIMED:]))
+
+
 def measure(job: Job, variant: str) -> dict[str, Any]:
     gc.collect()
     torch.cuda.empty_cache()
@@ -101,6 +110,11 @@ def measure(job: Job, variant: str) -> dict[str, Any]:
         "seen_ms": 1e3 * statistics.mean(steps.timed(call)[1] for call in again),
         "reserved_gb": reserved[seeds[-1]],
     }
+    if variant == "ours":
+        # Its memory must be that of the long run too, which its largest batches set.
+        for batch in largest_batches(model, job):
+            step(batch)
+        figures["reserved_gb"] = torch.cuda.max_memory_reserved() / 1e9
     if variant != "stock" and job.most_ms:
         new = [times[seed] for seed in timed]
         figures |= {"new_ms": statistics.mean(new), "median_ms": statistics.median(new)}
@@ -109,6 +123,11 @@ def measure(job: Job, variant: str) -> dict[str, Any]:
     if len(seeds) == LONG_RUN:
         figures |= {"long_run_ms": statistics.mean(times.values()), "half_way_gb": reserved[LONG_RUN // 2]}
     return figures
+
+
+def measure_variants(job: Job) -> dict[str, dict[str, Any]]:
+    """The last is profiled, after all the times have been taken."""
+    return {variant: measure(job, variant) for variant in ("stock", *["ours"] * bool(job.most_ms), "graphs")}
 
 
 def compare(job: Job, by_variant: dict[str, dict[str, Any]], earlier: dict[str, Any]) -> dict[str, Any]:
@@ -139,9 +158,7 @@ def run(inductor: bool, select: str = "") -> list[dict[str, Any]]:
         sys.exit(f"no replayed step matches {select!r}")
     results: dict[str, Any] = {}
     for job in jobs:
-        by_variant = {
-            variant: measure(job, variant) for variant in ("stock", *["ours"] * bool(job.most_ms), "graphs")
-        }
+        by_variant = in_new_process(measure_variants, job)
         results[job.title] = compare(job, by_variant, results)
         times = report.figures({variant: figures["seen_ms"] for variant, figures in by_variant.items()})
         print(

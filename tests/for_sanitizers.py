@@ -1,7 +1,10 @@
-"""A pytest plugin that makes torch multiply 16-bit CUDA matrices in float32, and round the result.
+"""A pytest plugin that keeps from compute-sanitizer what it would wrongly report in torch's libraries.
 
-compute-sanitizer cannot follow cuBLAS's 16-bit kernels on sm_90: racecheck stops with an internal error, and
-initcheck takes what they write for unwritten.
+It cannot follow cuBLAS's 16-bit kernels on sm_90: racecheck stops with an internal error, and initcheck takes
+what they write for unwritten. So torch multiplies in float32, and rounds the result.
+
+With grouped heads, FlashAttention's backward sums the keys' gradients in rows that no sequence has, and we
+discard those sums. In its deterministic mode torch fills that memory first.
 """
 
 from functools import partial
@@ -23,7 +26,20 @@ def in_float32(op, kernel, keys, *args, **options):
     return wide.to(tensors[-1].dtype) if out is None else out.copy_(wide)
 
 
+def on_filled_memory(kernel, keys, *args, **options):
+    was_on = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        return kernel.call_boxed(keys, *args, **options)
+    finally:
+        torch._C._set_deterministic_algorithms(was_on)
+
+
 def pytest_configure():
+    flash = aten._flash_attention_backward.default
+    LIBRARY.impl(
+        flash, partial(on_filled_memory, torch.library.get_kernel(flash, "CUDA")), "CUDA", with_keyset=True
+    )
     for op in PRODUCTS:
         kernel = torch.library.get_kernel(op, "CUDA")
         LIBRARY.impl(op, partial(in_float32, op, kernel), "CUDA", with_keyset=True)

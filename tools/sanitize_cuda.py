@@ -32,13 +32,17 @@ PYTEST += [
     f"--deselect=tests/generic/test_autograd.py::test_{name}" for name in ("gradcheck", "func", "in_place_on")
 ]
 # For the tools that cannot follow cuBLAS's 16-bit kernels on sm_90, or torch's grouped one.
-WIDE_PRODUCTS = ["-p", "wide_products", "--deselect=tests/ops/test_grouped_gemm.py::test_torchs_kernel"]
+WITHOUT_FALSE_REPORTS = [
+    "-p",
+    "for_sanitizers",
+    "--deselect=tests/ops/test_grouped_gemm.py::test_torchs_kernel",
+]
 
 
 def is_clean(sanitizer: str, tool: str, pytest_args: list[str]) -> bool:
     options = ["--target-processes", "all", "--error-exitcode", "1", "--show-backtrace", "device"]
     command = [sanitizer, "--tool", tool, *options, *TOOLS[tool], *PYTEST, *pytest_args]
-    command += WIDE_PRODUCTS * (tool != "memcheck")
+    command += WITHOUT_FALSE_REPORTS * (tool != "memcheck")
     env = os.environ | {"PYTHONUNBUFFERED": "1"}
     # The caching allocator would hide an overrun in its own blocks, and reuse memory that has been written.
     if tool != "racecheck":  # which sees only shared memory

@@ -1,15 +1,10 @@
-"""Whole steps of vision-language models at their real sizes, in bfloat16 with random weights.
-
-Each variant of each model runs in a process of its own, since Liger-Kernel changes transformers for good.
-"""
+"""Whole steps of vision-language models at their real sizes, in bfloat16 with random weights."""
 
 import importlib.util
-import multiprocessing
 import re
 import statistics
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,6 +12,7 @@ from benchmarks import report
 from benchmarks.models import steps
 from benchmarks.models.configs import GEMMA3, GLM4V, INTERNVL, ONEVISION, QWEN2_5, QWEN3, QWEN3_5, QWEN3_MOE
 from benchmarks.models.variants import WITH_FLA
+from benchmarks.processes import in_new_process
 
 MOST_SYNCS = 2
 NEW_SHAPES_SLACK = 1.15
@@ -97,19 +93,14 @@ def compare(row: Row, by_variant: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return record(row.model, row.job, by_variant, [bar for bar, is_missed in bars.items() if is_missed])
 
 
-def in_new_process(model: str, variant: str, jobs: list[str]) -> dict[str, dict[str, Any]]:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([steps.__name__, "peft"])
-    with ProcessPoolExecutor(1, context) as process:
-        return process.submit(steps.measure, model, variant, jobs).result()
-
-
 def run_model(model: str, selected: list[Row], inductor: bool) -> Iterator[dict[str, Any]]:
     rows = {
         row: variants for row in selected if row.model == model and (variants := variants_of(row, inductor))
     }
     measured = {
-        variant: in_new_process(model, variant, [row.job for row in rows if variant in rows[row]])
+        variant: in_new_process(
+            steps.measure, model, variant, [row.job for row in rows if variant in rows[row]]
+        )
         for variant in dict.fromkeys(variant for variants in rows.values() for variant in variants)
     }
     for row, variants in rows.items():
@@ -122,7 +113,7 @@ def run_model(model: str, selected: list[Row], inductor: bool) -> Iterator[dict[
 def run_variant(model: str, selected: list[Row], variant: str) -> Iterator[dict[str, Any]]:
     """Times one variant alone. Without stock there is no result to check, and no bar."""
     jobs = [row.job for row in selected if row.model == model]
-    for job, measured in in_new_process(model, variant, jobs).items():
+    for job, measured in in_new_process(steps.measure, model, variant, jobs).items():
         del measured["result"]
         measured["ms"] = statistics.median(measured["runs_ms"])
         shown = {key: measured[key] for key in ("ms", "new_shapes_ms", "peak_gb", "syncs") if key in measured}

@@ -89,20 +89,25 @@ def check_results(step: str, by_variant: dict[str, dict[str, Any]]) -> None:
         assert error < (0.01 if expected.dim() == 0 else 0.2), f"{step}, {variant}: wrong result"
 
 
-def measure_job(model: Any, job: str) -> dict[str, Any]:
+def time_job(model: Any, job: str) -> dict[str, Any]:
     for seed in WARM_UP_SEEDS:
         step_of(model, job, seed)()
     steps = [step_of(model, job, seed) for seed in SEEDS]
     first = [step() for step in steps]
-    figures = {
+    return {
         "result": first[0][0].float().cpu(),
         "new_shapes_ms": 1e3 * statistics.mean(seconds for _, seconds in first),
         "runs_ms": [1e3 * statistics.mean(step()[1] for step in steps) for _ in range(RUNS)],
     }
-    calls = [partial(forward, model, draw_batch(model.config, job, seed)) for seed in SEEDS]
+
+
+def profile_job(model: Any, job: str) -> dict[str, Any]:
+    calls = [
+        partial(forward, model.train(job == "sft"), draw_batch(model.config, job, seed)) for seed in SEEDS
+    ]
     peaks: list[float] = []
     split = split_of([lambda call=call: peaks.append(peak_bytes(call) / 1e9) for call in calls])
-    return figures | {
+    return {
         "peak_gb": peaks[-1],  # the limits were set on this batch
         "peaks_gb": peaks,
         "syncs": count_syncs(calls[0]),
@@ -112,7 +117,8 @@ def measure_job(model: Any, job: str) -> dict[str, Any]:
 
 def measure(name: str, variant: str, jobs: list[str]) -> dict[str, dict[str, Any]]:
     model = variants.build(name, variant)
-    return {job: measure_job(model, job) for job in jobs}
+    times = {job: time_job(model, job) for job in jobs}  # before any profile, which slows later launches
+    return {job: times[job] | profile_job(model, job) for job in jobs}
 
 
 def warm_up(name: str, variant: str, job: str) -> None:

@@ -16,5 +16,6 @@ def test_every_job_is_compared_with_its_bars(monkeypatch):
         return times | {"result": torch.ones(()), "reserved_gb": 1.0, "device_ms": {"rest": ms}}
 
     monkeypatch.setattr(replay, "measure", measure)
+    monkeypatch.setattr(replay, "in_new_process", lambda function, job: function(job))
     missed = {result["name"]: result["missed"] for result in replay.run(inductor=False)}
     assert missed.pop(replay.DROPOUT.title) == ["dropout"] and len(missed) > 10 and not any(missed.values())
