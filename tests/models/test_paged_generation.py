@@ -394,6 +394,13 @@ def test_recurrent_states_follow_their_rows(name, settings, graphs):
     assert not runner_of(patched)._steps
 
 
+def test_a_recurrent_model_with_dropout_draws_as_stock_does(graphs):
+    models = pair(graphs, "lfm2", layer_types=["conv", "full_attention"])
+    for model in models:
+        model.model.embedding_norm = nn.Sequential(model.model.embedding_norm, nn.Dropout())
+    check(*models, prompts(graphs, 9, 4), "random numbers", **SAMPLING, max_new_tokens=3)
+
+
 class Recorder(StoppingCriteria):
     """A streamer and a stopping rule, with a logits processor."""
 

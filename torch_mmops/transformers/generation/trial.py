@@ -27,6 +27,7 @@ from torch_mmops.transformers.sequences import attention, decoders, masks, packi
 from torch_mmops.transformers.sequences.layout import Pattern
 from torch_mmops.transformers.sequences.stand_ins import StepMask, Unread
 
+_DRAWS = "a step of its decoding draws random numbers, as dropout does: call `eval()`"
 _READS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -65,6 +66,16 @@ class Program(NamedTuple):
             return self.forward(model, self.cache(buffers))
 
 
+class _WithoutDraws(TorchDispatchMode):
+    """Raises `Unfit` before an op would move the generator."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Attention has that tag whatever its dropout, which `stacks.obstacle` has found to be off.
+        if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in op.name():
+            raise Unfit(_DRAWS)
+        return op(*args, **(kwargs or {}))
+
+
 class _Replayable(TorchDispatchMode):
     """Raises `Unfit` at an op that a replay would not repeat as stock does."""
 
@@ -75,7 +86,7 @@ class _Replayable(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Unfit("a step of its decoding draws random numbers, as dropout does: call `eval()`")
+            raise Unfit(_DRAWS)
         if op.namespace not in ("aten", "prim", "mmops"):  # its kernel may sync, or take another stream
             raise Unfit(f"a step of its decoding runs {op.name()}, which we do not know to be captured")
         is_gather = op is torch.ops.aten.index.Tensor and all(x.dtype != torch.bool for x in tensors[1:])
@@ -115,7 +126,7 @@ def prove(model: Any, language_model: Any, arguments: Arguments, watch: Watch) -
     has_users_code = watch.check(model, arguments.device)
     _check_language_model(language_model)
     one_row = arguments._replace(by_row={name: x[..., :1, :].clone() for name, x in arguments.by_row.items()})
-    with counts.paused():
+    with counts.paused(), _WithoutDraws():
         recurrent = states.of_one_row(language_model, arguments.cache, arguments.device)
     program = Program(one_row, masks.patterns_by_sort(language_model.config), recurrent, {}, {})
 
