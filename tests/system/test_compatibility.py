@@ -88,7 +88,7 @@ def test_an_exported_backward(name):
 # A format 2 pickle holds each module's own patches. These classes have gained a kind since, and load without it.
 GAINED_SINCE = {
     "format2": {"LayerNorm", "CLIPAttention", "SiglipAttention", "Gemma3Attention", "Gemma3TextModel"}
-    | {"InternVLVisionMLP", "LlavaMultiModalProjector"}
+    | {"InternVLVisionMLP", "LlavaMultiModalProjector", "Conv2d"}
     | {f"{model}VisionAttention" for model in ("Idefics3", "InternVL", "SmolVLM")}
 }
 
