@@ -355,12 +355,14 @@ def test_a_loss_over_many_classes(shape, cuda, near):
 
 @pytest.mark.parametrize("learns", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize(("width", "length"), [(128, 512), (128, 128), (72, 512)], ids=str)
-def test_attention_past_2_to_the_31_elements(width, length, learns, device):
-    """On Hopper these reach cuDNN, FlashAttention and our kernels. The last sequences must be as if alone."""
+@pytest.mark.parametrize("beyond", [-1, 3], ids=["under", "past"])
+def test_attention_round_2_to_the_31_elements(beyond, width, length, learns, device):
+    """The last sequences must be as if alone. On Hopper, cuDNN serves only the calls that stay under that size."""
     needs_gb(53 if learns else 10, device)
     heads, rows = 16, 3 * length
-    tokens = (2**31 // (heads * width * length) + 3) * length
+    tokens = (2**31 // (heads * width * length) + beyond) * length
     x = torch.randn(tokens, heads, width, device=device, dtype=torch.bfloat16)
+    x /= 4  # or each token would see only itself, and the gradients of its logits would be all rounding
     spans = torch.arange(tokens, device=device) // 24 if learns and length == 128 else None
 
     def attend(x, spans):

@@ -38,7 +38,9 @@ std::optional<Results> Pass::by_cudnn(const Operands& given) const {
                width,
                {of_q.row_stride, of_k.row_stride, of_v.row_stride, sizes.heads * width, sizes.heads},
                {of_q.head_stride, of_k.head_stride, of_v.head_stride}};
-  if (!cuda::has_plan(job.shape)) return std::nullopt;
+  // Its backward is silently wrong from element 2^31 of a tensor on, though its offsets have 64 bits.
+  const int64_t pitch = std::max({of_q.row_stride, of_k.row_stride, of_v.row_stride, sizes.heads * width});
+  if (sizes.tokens * pitch > INT32_MAX || !cuda::has_plan(job.shape)) return std::nullopt;
 
   job.lists.capacity = bucket->runs(sizes) * bucket->sequences;
   const Tensor lengths = op.empty({job.lists.capacity}, at::kInt),
