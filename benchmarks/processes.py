@@ -11,6 +11,6 @@ from typing import Any
 
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.models.steps", "peft"])
+    context.set_forkserver_preload(["benchmarks.models.steps"])  # not PEFT, whose bitsandbytes starts CUDA
     with ProcessPoolExecutor(1, context) as process:
         return process.submit(function, *args).result()

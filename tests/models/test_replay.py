@@ -215,8 +215,9 @@ def test_saved_tensors_are_freed_as_in_an_eager_call(cuda):
     before = torch.cuda.memory_allocated()
     loss = ours(**batch).loss
     assert torch.cuda.memory_allocated() > before + 32 * 64 * 4 * 8
-    torch.autograd.grad(loss, [*ours.parameters()])
-    assert torch.cuda.memory_allocated() <= before + 1024 and calls(ours) == 4
+    gradients = torch.autograd.grad(loss, [*ours.parameters()])
+    kept = sum(gradient.nbytes + 512 for gradient in gradients)  # the allocator rounds each up
+    assert torch.cuda.memory_allocated() <= before + kept and calls(ours) == 4
 
 
 @pytest.mark.slow

@@ -73,7 +73,8 @@ def test_nan_that_a_row_sees_stays_in_its_head(dtype, device):
 def test_faults(dtype, device):
     keys, values, table, lengths = cache_of([5, 9], 4, 1, 8, dtype, device)
     q = keys.new_ones(2, 1, 8)
-    assert "count 17 is outside 0..16" in fault_of(mm.paged_attention, q, keys, values, table, lengths + 8)
+    longer = lengths.where(lengths < 9, 17)
+    assert "count 17 is outside 0..16" in fault_of(mm.paged_attention, q, keys, values, table, longer)
     assert "count -1 is outside 0..16" in fault_of(mm.paged_attention, q, keys, values, table, lengths - 6)
     bad = table.index_fill(1, lengths[:1].long() * 0, 8)
     assert "index 8 is out of range for size 8" in fault_of(mm.paged_attention, q, keys, values, bad, lengths)
