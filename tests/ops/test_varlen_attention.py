@@ -64,6 +64,7 @@ def flash_on_the_cpu():
 
     def backward(grad, q, k, v, out, lse, q_starts, k_starts, max_q, max_k, dropout, causal, *_, **options):
         assert lse.is_contiguous()
+        assert (len(q) + 128 * (len(q_starts) - 1)) * q.shape[1] * max(q.shape[2], 64) < 2**31
         return flash_stand_in(
             q, k, v, q_starts, k_starts, max_q, max_k, causal, *named(options), (grad, out, lse)
         )
@@ -524,6 +525,15 @@ def plan(
 ):
     q, k = (torch.empty(1, dtype=dtype).expand(tokens, count, heads[2]) for count in heads[:2])
     return OPS._plan_attention(q, k, sequences, max_length, causal, window, major, is_backward)
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3, 3 * 1024])
+def test_flash_attentions_backward_takes_some_heads_at_a_time_if_its_offsets_would_overflow(kv_heads, device):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no FlashAttention")
+    kernel = Kernel(device, "flash", torch.float16 if device == "cuda" else torch.float32)
+    with flash_on_the_cpu():
+        kernel.check(kernel.draw(12, 3 * 1024, kv_heads, 8), [0] * 90 + [5, 11], causal=True)
 
 
 def test_the_choice_of_kernel():

@@ -44,6 +44,11 @@ constexpr int64_t kMaxFlashWidth = 256, kMaxFlashSequences = 65'535;
 // tokens.
 constexpr int64_t most_flash_sequences(int64_t tokens) { return min(256 + tokens / 16, kMaxFlashSequences); }
 
+// It finds those rows, and one for each token, by 32-bit offsets.
+constexpr bool fits_flash_backward(int64_t tokens, int64_t sequences, int64_t heads, int64_t width) {
+  return (tokens + 128 * sequences) * heads * round_up(width, 64) <= INT32_MAX;
+}
+
 // The tokens in a tile. Each tile gives FlashAttention three sequences. Larger ones would leave longer runs
 // to the plain loops.
 constexpr int64_t tile_size(int64_t tokens) {
