@@ -138,6 +138,40 @@ def replay() -> str:
     return markdown(f"model | job | {seen} | {new}", rows)
 
 
+def generation() -> str:
+    columns = "stock", "static cache", "unfused", "ours", "reading the bytes"
+    rows = [
+        [
+            result["name"],
+            *(f"{result['ms'][name]:.2f}" if name in result["ms"] else "" for name in columns),
+            f"{result['capture_s']:.2f}",
+        ]
+        for result in load("generation-cuda")["cases"]
+        if "capture_s" in result
+    ]
+    return markdown(" | ".join(["case", *columns, "capture, s"]), rows)
+
+
+def generation_otherwise() -> str:
+    rows = [
+        [result["name"], *(f"{result['ms'][name]:.2f}" for name in ("ours", "base"))]
+        for result in load("generation-cuda")["cases"]
+        if "base" in result["ms"]
+    ]
+    return markdown("case | ms a token | its base", rows)
+
+
+def long_context() -> str:
+    results = [result for result in load("generation-cuda")["cases"] if "share" in result]
+    return markdown("case | of copy", [[result["name"], f"{result['share']:.0f}%"] for result in results])
+
+
+def exported() -> str:
+    results = load("exported-cuda")["cases"]
+    rows = [[result["name"], *(f"{ms:.1f}" for ms in result["ms"].values())] for result in results]
+    return markdown(" | ".join(["case", *results[0]["ms"]]), rows)
+
+
 def loss() -> str:
     rows = [
         [
@@ -249,6 +283,10 @@ def main() -> None:
             steps,
             steps_in_full,
             replay,
+            generation,
+            generation_otherwise,
+            long_context,
+            exported,
             loss,
             ernie,
             experts,
@@ -258,9 +296,9 @@ def main() -> None:
             scaling,
         )
     }
-    marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*")
+    marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*\n?")
     for page in DOCS / "performance.md", report.RESULTS / "README.md":
-        page.write_text(marked_table.sub(lambda match: f"{match[1]}\n{tables[match[2]]}", page.read_text()))
+        page.write_text(marked_table.sub(lambda match: f"{match[1]}\n{tables[match[2]]}\n", page.read_text()))
     records = [load(f"{name}-cuda") for name in RECORDED]
     results = {result["name"]: result for record in records for result in record["cases"]}
     chart.draw_ops(results, records[0]["hardware"], DOCS / "speed.svg")
