@@ -316,6 +316,46 @@ def test_two_forwards_and_then_one_backward(checkpoints, graphs):
     assert calls(ours) == 6
 
 
+class HookingItsGradient(nn.Module):
+    def forward(self, x):
+        out, scale = x.sin(), x.detach().cos()
+        if out.requires_grad:
+            out.register_hook(lambda gradient: gradient * scale)
+        return out
+
+
+class SavingAnAttribute(nn.Module):
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.slope
+
+    def forward(self, x):
+        return self.Sine.apply(x)
+
+
+@pytest.mark.parametrize("part", [HookingItsGradient, SavingAnAttribute])
+def test_backward_reads_a_tensor_that_checkpointing_does_not_recompute(part, graphs):
+    model = language_models.model("llama", graphs)
+    model.model.layers[1].mlp.act_fn = part()
+    model.gradient_checkpointing_enable()
+    stock, ours = warm(graphs, model)
+    results = []
+    for model in stock, ours:
+        chosen, rejected = (model(**text([9, n], graphs, seed=n)).loss for n in (4, 6))
+        results.append(torch.autograd.grad(chosen - 2 * rejected, [*model.parameters()]))
+    tiny_models.assert_close(results[1], results[0])
+    assert calls(ours) == 6
+    if graphs == "cuda":  # the stand-in cannot tell what is still owned
+        kept = [bool(each.backward.saved) for layer in ours.model.layers for each in recordings(layer)]
+        assert kept == [False, True]
+
+
 def test_a_retained_graph_and_a_forward_with_no_backward(graphs):
     stock, ours = warm(graphs)
     batch, weights = text([9, 4], graphs), [*ours.parameters()]

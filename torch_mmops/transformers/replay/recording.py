@@ -136,7 +136,7 @@ class Recording:
         under = [_leaves_under(root) if root else set() for root in roots]
         if not all(map(set(map(id, leaves)).issuperset, under)):
             raise Unfit("it uses a trainable tensor that is not one of its parameters")
-        saved = [] if self.recomputes else lane.borrow_all(pool)
+        saved = lane.borrow_all(pool)
         seeds = [
             self.buffers.input(("seed", place), slot, layout, self.bucket, False) if root else (None, None)
             for place, (root, slot) in enumerate(zip(roots, self.slots, strict=True))

@@ -4,9 +4,10 @@ Nothing that the caller gets is a graph's own memory: results and gradients are 
 
 Note [What backward needs]
 All graphs share one pool and one set of inputs, so other layers have overwritten both by the time of a
-backward. The inputs are copied in again. With checkpointing, the backward graph begins by recomputing from
-those, under forward's random state. Otherwise the call keeps a copy of what the forward graph has left in the
-pool, and puts that back. Like any saved tensor, the copy is freed as backward goes.
+backward. The inputs are copied in again. The call also keeps a copy of what the forward graph has left in the
+pool, and puts that back. Like any saved tensor, the copy is freed as backward goes. With checkpointing, the
+backward graph begins by recomputing from the inputs, under forward's random state. All that is left in the
+pool is then what a checkpoint does not see, such as a tensor that a gradient's hook holds.
 """
 
 from collections.abc import Sequence
