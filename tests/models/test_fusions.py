@@ -97,6 +97,38 @@ def test_only_a_plain_chain_is_an_mlp_with_a_gelu():
     assert patch(nn.ModuleList([Residual(), GeluMlp(), Clamped(), Dropping()])) == ["1"]
 
 
+class GeluMlpInFloat32(GeluMlp):
+    def forward(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.down(self.act(self.up(x)))
+
+
+class DecoratedGeluMlp(GeluMlp):
+    @torch.autocast("cpu", enabled=False)
+    def forward(self, x):
+        return self.down(self.act(self.up(x)))
+
+
+class GatedMlpInFloat32(GeluMlp):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(64, 64)
+
+    def forward(self, x):
+        with torch.autocast("cuda", enabled=False):
+            return self.down(self.act(self.gate(x)) * self.up(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+@pytest.mark.parametrize("cls", [GeluMlpInFloat32, DecoratedGeluMlp, GatedMlpInFloat32])
+def test_an_mlp_that_turns_autocast_off_is_left(cls):
+    model, x = nn.Sequential(cls()), torch.randn(3, 64)
+    stock = copy.deepcopy(model)
+    assert "0" not in patch(model.append(GeluMlp()))
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model[0](x), stock(x))
+
+
 @pytest.mark.parametrize("case", ["inference", "training", "hooked", "autocast", "float32"])
 def test_a_gelu_is_fused_in_plain_inference(case, cuda):
     stock = GeluMlp().to(cuda, torch.float32 if case in ("float32", "autocast") else torch.bfloat16)

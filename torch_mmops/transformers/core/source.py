@@ -18,6 +18,7 @@ from torch_mmops.transformers.core.patch import Guard, Unfit
 
 PLAIN = bool, int, float, str, type(None), torch.dtype
 _METHOD_TYPES = FunctionType, staticmethod, property
+_MODES = "torch.amp", "torch.utils._contextlib"
 
 
 class Reach(NamedTuple):
@@ -149,6 +150,13 @@ def stored_by(code: Reach) -> set[str]:
     """Returns the attributes that this code assigns to, in which a module keeps state from call to call."""
     found = (instruction for function in code.functions for instruction in instructions(function.__code__))
     return {instruction.argval for instruction in found if instruction.opname == "STORE_ATTR"}
+
+
+def enters_a_context(function: Any) -> bool:
+    """Whether it may run code in a mode of its own, by a `with` or a decorator such as `torch.autocast`."""
+    if any(guards.is_in(author, _MODES) for author in guards.authors(function)):
+        return True
+    return any(each.opname == "WITH_EXCEPT_START" for each in instructions(innermost(function).__code__))
 
 
 def torch_calls(code: Reach) -> tuple[Guard, ...]:

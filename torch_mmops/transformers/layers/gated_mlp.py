@@ -184,6 +184,7 @@ def _prove(mlp: nn.Module) -> Patch:
     if others and not known and "act" in others[0]:
         raise Unfit(f"we have no kernel for its activation, {type(parts[others[0]]).__name__}")
     purity.check(mlp)
+    purity.check_contexts(mlp)
     twin = twins.twin(mlp, lambda part: None if activations.name_of(part) else stubs.TokenWise())
     twin._modules.update({name: stubs.Projection(*sizes) for name, sizes in widths.items()})
     roles = list(_roles(widths))

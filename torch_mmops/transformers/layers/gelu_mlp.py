@@ -117,6 +117,7 @@ def fused(form: Form) -> Patch:
 def _prove(mlp: nn.Module, activation: str) -> Patch:
     """Proves that the module is a chain of its three parts. The CPU has no such epilogue to compare."""
     purity.check(mlp)
+    purity.check_contexts(mlp)
     twin = twins.twin(mlp)
     for up, down in permutations(modules.children(mlp).keys() - {activation}):
         chain: Any = nn.Sequential(*(twin._modules[name] for name in (up, activation, down)))

@@ -6,6 +6,7 @@ patch watches.
 
 import ast
 from collections.abc import Collection
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -81,6 +82,13 @@ def check_code(code: source.Reach) -> None:
         if instructions & _STORES:
             raise Unfit(f"its {function.__name__} changes an object")
         check_branches(function)
+
+
+def check_contexts(module: nn.Module) -> None:
+    """Raises `Unfit` if it may call its parts in another mode than its own call's, as with autocast off."""
+    for _, name, value in source.reach(own_class(module)).guards:
+        if isinstance(source.innermost(value), FunctionType) and source.enters_a_context(value):
+            raise Unfit(f"its {name} enters a context, such as autocast")
 
 
 def check(module: nn.Module) -> None:
