@@ -367,6 +367,36 @@ def test_any_other_reader_of_a_layer_norm_gets_float32(block, part, widening):
     assert ("mmops::add_layer_norm" in seen.names) == ((block, part) == (Block, Projecting))
 
 
+class ProjectingInFloat32(Projecting):
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return self.linear(x)
+
+
+class SkippingInItsCall(Projecting):
+    def __call__(self, x):
+        return super().__call__(x) + x
+
+
+class CallingInFloat32(Block):
+    def forward(self, x):
+        total = x + x.sin()
+        normed = self.norm(total)
+        with torch.autocast(x.device.type, enabled=False):
+            return total + self.part(normed)
+
+
+@pytest.mark.parametrize(
+    ("block", "part"),
+    [(Block, ProjectingInFloat32), (Block, SkippingInItsCall), (CallingInFloat32, Projecting)],
+)
+def test_a_reader_of_a_layer_norm_that_autocast_does_not_round_for(block, part, widening):
+    stock, x = block(part()).to(widening), torch.randn(3, 8, device=widening).bfloat16()
+    patch(patched := copy.deepcopy(stock))
+    with torch.autocast(widening, torch.bfloat16):
+        torch.testing.assert_close(patched(x), stock(x))
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_layer_norm_is_scripted_and_takes_nested_tensors():
     stock, x = Sums(), torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)])

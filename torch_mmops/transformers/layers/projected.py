@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_mmops.transformers.core import guards, hooks, modules, source
 from torch_mmops.transformers.core.patch import Unfit
@@ -41,9 +41,9 @@ def _users(statements: list[ast.stmt], name: str) -> Iterator[tuple[ast.AST, ast
             return
 
 
-def _has_closures(function: ast.FunctionDef) -> bool:
-    """Whether it may read a variable later than its place says."""
-    scopes = ast.FunctionDef, ast.Lambda, ast.GeneratorExp
+def _has_scopes(function: ast.FunctionDef) -> bool:
+    """Whether it may read a variable later than its place says, or with autocast off."""
+    scopes = ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.With
     return any(isinstance(node, scopes) for statement in function.body for node in ast.walk(statement))
 
 
@@ -54,7 +54,7 @@ def reader_of(forward: ast.FunctionDef, call: ast.Call) -> Reader | None:
         match statement:
             case ast.Assign([ast.Name(name)], value) if value is call:
                 reads = list(_users(forward.body[place + 1 :], name))
-                if len(reads) != 1 or _has_closures(forward):
+                if len(reads) != 1 or _has_scopes(forward):
                     return None
                 result = reads[0][1]
     for node in ast.walk(forward):
@@ -74,7 +74,7 @@ def _layers_given(forward: Any, keyword: str | None) -> tuple[str, ...]:
     name, layers = keyword or next(iter(names), None), []
     is_bare = source.innermost(forward) is forward or guards.is_stock(forward)
     with suppress(Unfit):
-        if name not in names or not is_bare or _has_closures(tree := source.tree(forward)):
+        if name not in names or not is_bare or _has_scopes(tree := source.tree(forward)):
             return ()
         for user, _ in _users(tree.body, name):
             match user:
@@ -96,7 +96,7 @@ def _rounds_its_input(layer: Any, x: Tensor) -> bool:
 def _only_projects(part: Any, keyword: str | None, x: Tensor) -> bool:
     cls: Any = type(part)
     is_own = cls.forward is getattr(cls, "_mmops_subclass", modules.own_class(part)).forward
-    if not is_own or hooks.is_watched(part):
+    if not is_own or cls.__call__ is not nn.Module.__call__ or hooks.is_watched(part):
         return False
     layers = _layers_given(modules.own_class(part).forward, keyword)
     return bool(layers) and all(_rounds_its_input(part._modules.get(name), x) for name in layers)
