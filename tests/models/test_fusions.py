@@ -169,6 +169,27 @@ def test_whole_images_are_embedded_by_a_product(family, side, device):
     assert "aten::convolution" not in seen.names
 
 
+class Embedding(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(3, 8, 4, stride=4)
+
+    def forward(self, pixels):
+        return self.convolution(pixels).flatten(2).transpose(1, 2)
+
+
+@pytest.mark.parametrize("change", ["hook", "weight"])
+def test_a_convolution_whose_result_is_viewed_or_whose_weight_is_resized(change):
+    patch(patched := copy.deepcopy(stock := Embedding()))
+    pixels, weight = torch.randn(2, 3, 12, 12), torch.randn(8, 3, 6, 6)
+    for model in stock, patched:
+        if change == "hook":
+            model.convolution.register_forward_hook(lambda _, args, out: out - out.view(2, -1).mean())
+        else:
+            model.convolution.weight = nn.Parameter(weight)
+    torch.testing.assert_close(patched(pixels), stock(pixels))
+
+
 @pytest.mark.parametrize("rows", [4, 600])
 @pytest.mark.parametrize("is_hooked", [False, True])
 def test_an_mlp_whose_width_is_no_multiple_of_8(rows, is_hooked, cuda, monkeypatch):

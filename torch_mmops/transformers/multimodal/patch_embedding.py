@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import modes, modules, source
+from torch_mmops.transformers.core import hooks, modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
 from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import towers
@@ -35,9 +35,12 @@ def as_product() -> Patch:
 
 def _by_patches(stock: Method, conv: Any, /, input: Tensor) -> Tensor:
     """Cuts whole images into patches, and multiplies those. cuDNN is slow on three channels."""
+    if hooks.has_users_output_hook(conv):  # which may need stock's strides
+        return stock(conv, input)
     weight, (height, width) = conv.weight, conv.kernel_size
     is_plain = fusing.is_ordinary(input) and type(weight) in (nn.Parameter, Tensor) and input.dim() == 4
-    if not (is_plain and _tiles_its_input(conv) and input.shape[2] >= height and input.shape[3] >= width):
+    is_tiled = _tiles_its_input(conv) and weight.shape[2:] == conv.kernel_size  # a new weight may differ
+    if not (is_plain and is_tiled and input.shape[2] >= height and input.shape[3] >= width):
         return stock(conv, input)
     patches = input.unfold(2, height, height).unfold(3, width, width).permute(0, 2, 3, 1, 4, 5)
     missing = 0, -weight[0].numel() % 8  # cuBLAS's fast kernels need rows of whole vectors
