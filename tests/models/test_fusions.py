@@ -418,6 +418,20 @@ def test_a_reader_of_a_layer_norm_that_autocast_does_not_round_for(block, part, 
         torch.testing.assert_close(patched(x), stock(x))
 
 
+class Rebinding(Block):
+    def forward(self, x):
+        total = x + (x := x.sin()).cos()
+        total = total + self.part(self.norm(total))
+        return total
+
+
+def test_a_sum_whose_second_term_assigns_to_its_first():
+    stock, x = Rebinding(GeluMlp()), torch.randn(3, 64)
+    stock.norm = nn.LayerNorm(64)
+    patch(patched := copy.deepcopy(stock))
+    torch.testing.assert_close(patched(x), stock(x))
+
+
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 def test_a_layer_norm_is_scripted_and_takes_nested_tensors():
     stock, x = Sums(), torch.nested.nested_tensor([torch.randn(2, 8), torch.randn(3, 8)])

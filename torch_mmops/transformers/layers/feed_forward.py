@@ -73,7 +73,9 @@ def _form_of(forward: ast.FunctionDef) -> Form | None:
     """Looks for the steps with which most layers end, in either of their usual spellings."""
     for spelling, count in _ENDINGS:
         match forward.body[-count - 1 :]:
-            case [ast.Assign([ast.Name(h)], ast.BinOp(ast.Name(a), ast.Add(), _)) as first, *rest]:
+            case [ast.Assign([ast.Name(h)], ast.BinOp(ast.Name(a), ast.Add(), b)) as first, *rest] if (
+                a not in fusing.names_in(b, ast.Store)
+            ):
                 found = re.fullmatch(spelling, "; ".join(map(ast.unparse, rest)))
                 if found and found["h"] == h != found.groupdict().get("kept"):
                     return Form(first.lineno, f"self.{found['norm']}, self.{found['mlp']}, {a}")
