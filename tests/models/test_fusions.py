@@ -178,6 +178,24 @@ class Embedding(nn.Module):
         return self.convolution(pixels).flatten(2).transpose(1, 2)
 
 
+class ViewingInAHelper(Embedding):
+    def forward(self, pixels):
+        features = self.convolution(pixels)
+        return features.flatten(2).transpose(1, 2) - self.mean_of(features)
+
+    def mean_of(self, features):
+        return features.view(-1).mean()
+
+
+@pytest.mark.parametrize("cls", [Embedding, ViewingInAHelper])
+def test_a_convolution_keeps_its_strides_unless_its_result_only_becomes_tokens(cls):
+    patch(patched := copy.deepcopy(stock := cls()))
+    expected = stock(pixels := torch.randn(2, 3, 12, 12))
+    with OpNames() as seen:
+        torch.testing.assert_close(patched(pixels), expected)
+    assert ("aten::convolution" in seen.names) == (cls is ViewingInAHelper)
+
+
 @pytest.mark.parametrize("change", ["hook", "weight"])
 def test_a_convolution_whose_result_is_viewed_or_whose_weight_is_resized(change):
     patch(patched := copy.deepcopy(stock := Embedding()))
@@ -423,6 +441,24 @@ class Rebinding(Block):
         total = x + (x := x.sin()).cos()
         total = total + self.part(self.norm(total))
         return total
+
+
+class Ending(Block):
+    def forward(self, x):
+        x = x + x.sin()
+        x = x + self.part(self.norm(x))
+        return x
+
+
+@torch.no_grad()
+def test_a_block_on_the_meta_device():
+    block = Ending(GeluMlp())
+    block.norm = nn.LayerNorm(64)
+    patch(block)
+    with OpNames() as seen:
+        block(torch.randn(3, 64))
+    assert "mmops::_add_layer_norm_and_shift" in seen.names
+    assert block.to("meta")(torch.empty(3, 64, device="meta")).shape == (3, 64)
 
 
 def test_a_sum_whose_second_term_assigns_to_its_first():

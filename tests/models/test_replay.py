@@ -586,6 +586,14 @@ def test_everything_is_freed(how, graphs):
     assert [reference() for reference in held] == [None, None] and reserved() == before
 
 
+def test_weights_that_are_offloaded_by_hand_are_freed(cuda):
+    _, ours = warm(cuda)
+    weights, before = [*ours.model.layers.parameters()], torch.cuda.memory_allocated()
+    for weight in weights:
+        weight.data = weight.data.cpu()
+    assert torch.cuda.memory_allocated() <= before - sum(weight.nbytes for weight in weights)
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_a_copy_has_graphs_of_its_own(duplicate, graphs):
     stock, ours = warm(graphs)

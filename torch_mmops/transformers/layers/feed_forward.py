@@ -45,7 +45,11 @@ def _norm_and_sum(module: Any, a: Any, b: Any, bias: Tensor | None) -> tuple[Ten
     if not (norm and norm.centres and residuals.are_alike(a, b)):
         return None
     fits = (bias.shape, bias.dtype, bias.device) == (a.shape[-1:], a.dtype, a.device)
-    return _add_layer_norm_and_shift(b, a, norm.weight, norm.bias, norm.eps, bias) if fits else None
+    return (
+        _add_layer_norm_and_shift(b, a, norm.weight, norm.bias, norm.eps, bias)
+        if fits and not a.is_meta
+        else None
+    )
 
 
 def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ one op if it can, and otherwise those steps. So an edit keeps the meaning of any
 """
 
 import ast
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -76,6 +77,19 @@ def names_in(node: ast.AST, context: type = ast.expr_context) -> set[str]:
     return {
         part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, context)
     }
+
+
+def reads_of(statements: list[ast.stmt], name: str) -> Iterator[tuple[ast.AST, ast.AST]]:
+    """Yields each read of the variable's present value in these statements, after the node that holds it."""
+    for statement in statements:
+        for node in ast.walk(statement):
+            for part in ast.iter_child_nodes(node):
+                is_read = isinstance(getattr(part, "ctx", None), ast.Load) or isinstance(node, ast.AugAssign)
+                if is_read and isinstance(part, ast.Name) and part.id == name:
+                    yield node, part
+        targets = statement.targets if isinstance(statement, ast.Assign) else []
+        if any(name in names_in(target, ast.Store) for target in targets):
+            return
 
 
 def statement(code: str, place: ast.AST) -> Any:

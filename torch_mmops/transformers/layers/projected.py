@@ -6,7 +6,6 @@ in float32 and rounds once, so it gives them the same input with no cast before 
 
 import ast
 import functools
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -28,19 +27,6 @@ class Reader(NamedTuple):
     """None if that is its first argument."""
 
 
-def _users(statements: list[ast.stmt], name: str) -> Iterator[tuple[ast.AST, ast.AST]]:
-    """Yields each read of the variable's present value in these statements, after the node that holds it."""
-    for statement in statements:
-        for node in ast.walk(statement):
-            for part in ast.iter_child_nodes(node):
-                is_read = isinstance(getattr(part, "ctx", None), ast.Load) or isinstance(node, ast.AugAssign)
-                if is_read and isinstance(part, ast.Name) and part.id == name:
-                    yield node, part
-        targets = statement.targets if isinstance(statement, ast.Assign) else []
-        if any(name in fusing.names_in(target, ast.Store) for target in targets):
-            return
-
-
 def _has_scopes(function: ast.FunctionDef) -> bool:
     """Whether it may read a variable later than its place says, or with autocast off."""
     scopes = ast.FunctionDef, ast.Lambda, ast.GeneratorExp, ast.With
@@ -53,7 +39,7 @@ def reader_of(forward: ast.FunctionDef, call: ast.Call) -> Reader | None:
     for place, statement in enumerate(forward.body):
         match statement:
             case ast.Assign([ast.Name(name)], value) if value is call:
-                reads = list(_users(forward.body[place + 1 :], name))
+                reads = list(fusing.reads_of(forward.body[place + 1 :], name))
                 if len(reads) != 1 or _has_scopes(forward):
                     return None
                 result = reads[0][1]
@@ -76,7 +62,7 @@ def _layers_given(forward: Any, keyword: str | None) -> tuple[str, ...]:
     with suppress(Unfit):
         if name not in names or not is_bare or _has_scopes(tree := source.tree(forward)):
             return ()
-        for user, _ in _users(tree.body, name):
+        for user, _ in fusing.reads_of(tree.body, name):
             match user:
                 case ast.Call(ast.Attribute(ast.Name("self"), layer), [_], []):
                     layers.append(layer)

@@ -1,5 +1,7 @@
 """Speeds up the embedding of an image's patches: as a matrix product, and with its result in rows."""
 
+import ast
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -7,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_mmops.transformers.core import hooks, modes, modules, source
-from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
+from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import towers
 
@@ -69,15 +71,40 @@ def as_rows() -> Patch:
     return Patch(KIND, wraps={"forward": _as_rows})
 
 
-def _convolutions_of_whole_images(module: nn.Module) -> list[nn.Conv2d]:
+def _convolutions_of_whole_images(module: nn.Module) -> dict[str, nn.Conv2d]:
     """Returns its parts that embed patches, if it goes on to lay their results out as tokens."""
-    parts = map(modules.unwrapped, module.children())
-    found = [
-        part for part in parts if isinstance(part, nn.Conv2d) and part.stride == part.kernel_size != (1, 1)
-    ]
+    parts = {name: modules.unwrapped(part) for name, part in modules.children(module).items()}
+    found = {
+        n: p for n, p in parts.items() if isinstance(p, nn.Conv2d) and p.stride == p.kernel_size != (1, 1)
+    }
     return (
-        found if found and {"flatten", "transpose"} <= source.reach(modules.own_class(module)).names else []
+        found if found and {"flatten", "transpose"} <= source.reach(modules.own_class(module)).names else {}
     )
+
+
+def _is_only_flattened(own: Any, name: str) -> bool:
+    """Whether the class at once makes tokens of that convolution's result, so that its strides are free."""
+    function, *helpers = source.reach(own).functions
+    forward = source.tree(function)
+    nodes = list(ast.walk(forward))
+    results: list[Any] = [
+        n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func) == f"self.{name}"
+    ]
+    for place, statement in enumerate(forward.body):
+        match statement:
+            case ast.Assign([ast.Name(variable)], value) if [value] == results:
+                reads = fusing.reads_of(forward.body[place + 1 :], variable)
+                results = [read for user, read in reads if getattr(user, "attr", "") not in ("shape", "size")]
+    is_named_elsewhere = any(name in source.names_in(helper) for helper in helpers)
+    return bool(results) and not is_named_elsewhere and {*results} <= {*map(_source_of_tokens, nodes)}
+
+
+def _source_of_tokens(node: ast.AST) -> ast.AST | None:
+    """Returns the `x` of `x.flatten(2).transpose(1, 2)`."""
+    match node:
+        case ast.Call(ast.Attribute(ast.Call(ast.Attribute(x, "flatten"), [ast.Constant(2)]), "transpose")):
+            return x if ast.unparse(node).endswith("(1, 2)") else None
+    return None
 
 
 def recognise(module: nn.Module) -> Found:
@@ -86,9 +113,10 @@ def recognise(module: nn.Module) -> Found:
         for part in module.modules():
             if modules.own_class(part) in (nn.Conv2d, nn.Conv3d) and part.stride == part.kernel_size:
                 yield part, as_product()
-    if convolutions := _convolutions_of_whole_images(module):
-        own = modules.own_class(module)
-        if "view" not in source.names_in(own.forward):  # which may need stock's strides
-            yield from ((part, by_patches()) for part in convolutions if modules.own_class(part) is nn.Conv2d)
-        if source.reach(own).names.isdisjoint({"cls_token", "class_embedding"}):
-            yield module, as_rows()
+    own, convolutions = modules.own_class(module), _convolutions_of_whole_images(module)
+    if convolutions and source.reach(own).names.isdisjoint({"cls_token", "class_embedding"}):
+        yield module, as_rows()
+    for name, part in convolutions.items():
+        with suppress(Unfit):  # it has no source
+            if modules.own_class(part) is nn.Conv2d and _is_only_flattened(own, name):
+                yield part, by_patches()

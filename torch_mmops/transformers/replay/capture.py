@@ -88,9 +88,9 @@ class Lane:
             return graph, result
 
     def borrow(self, result: Tensor) -> Tensor:
-        """Returns a view of a graph's result that does not own its memory, so that later graphs reuse that.
+        """Returns a view that does not own its memory, so that later graphs can reuse a result's.
 
-        It is valid from a replay of that graph to the next replay of any other in its pool.
+        Such a result is valid from a replay of its graph to the next replay of any other in its pool.
         """
         owner = result.untyped_storage()
         whole = self._at(owner.data_ptr(), owner.nbytes(), result.dtype)

@@ -14,15 +14,18 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from torch_mmops._calls import identities
 from torch_mmops.transformers.core.modules import Opaque
 from torch_mmops.transformers.moe import experts
+from torch_mmops.transformers.replay.capture import Lane
 from torch_mmops.transformers.replay.frozen import Snapshot
 
 
 class LayerCopy:
-    """It serves every capture while its snapshot holds, and does not keep the layer's graphs alive."""
+    """It serves every capture while its snapshot holds. It keeps alive no graph, and no weight's memory."""
 
-    def __init__(self, layer: nn.Module, snapshot: Snapshot) -> None:
+    def __init__(self, layer: nn.Module, snapshot: Snapshot, lane: Lane) -> None:
         with torch.inference_mode(False):
-            self.weights = [t.detach().requires_grad_() if t.requires_grad else t for t in snapshot.tensors]
+            self.weights = [
+                lane.borrow(t).requires_grad_() if t.requires_grad else t for t in snapshot.tensors
+            ]
         """In the order of the snapshot's tensors."""
         self._made: dict[int, Any] = dict(zip(map(id, snapshot.tensors), self.weights, strict=True))
         self._dicts, self.experts = list[dict[str, Any]](), list[nn.Module]()

@@ -177,7 +177,8 @@ class LayerGraphs(modules.Opaque):
         if bucket >= family.too_large:
             raise Unfit(NO_MEMORY)
         for _ in range(2):
-            copy, self._copy = self._copy or LayerCopy(layer, snapshot), None  # a failure may change it
+            copy = self._copy or LayerCopy(layer, snapshot, self.buffers.lane)
+            self._copy = None  # a failure may change it
             try:
                 recording = Recording(copy, call, wanted, bucket, self.buffers, state.traits.recomputes)
                 if copy.has_changed() or not snapshot.holds(layer):
