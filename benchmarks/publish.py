@@ -30,10 +30,16 @@ def spread(values: list[float], form: str = "{:.2f}") -> str:
     return " to ".join(dict.fromkeys(map(form.format, ends)))
 
 
+def on_both(name: str) -> list[tuple[Result, Result]]:
+    """Returns each case that has a record on the GPU, beside its record on the CPU."""
+    on_cpu = {result["name"]: result for result in load(f"{name}-cpu")["cases"]}
+    return [(result, on_cpu[result["name"]]) for result in load(f"{name}-cuda")["cases"]]
+
+
 def family(name: str) -> str:
     gpu, cpu = load(f"{name}-cuda"), load(f"{name}-cpu")
     rows = []
-    for result, on_cpu in zip(gpu["cases"], cpu["cases"], strict=True):
+    for result, on_cpu in on_both(name):
         megabytes, call, inductor = result["megabytes"], result["call_us"], result["inductor_us"]
         is_small, replayed = megabytes < HOST_BOUND_MEGABYTES, result.get("replayed_speedup")
         rows.append(
@@ -53,7 +59,7 @@ def family(name: str) -> str:
 
 def family_by_op(name: str) -> str:
     by_op: dict[str, list[Result]] = {}
-    for result, on_cpu in zip(load(f"{name}-cuda")["cases"], load(f"{name}-cpu")["cases"], strict=True):
+    for result, on_cpu in on_both(name):
         by_op.setdefault(result["name"].split()[0].strip(","), []).append(result | {"cpu": on_cpu["speedup"]})
     rows = [
         [

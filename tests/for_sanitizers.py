@@ -6,6 +6,8 @@ writes in the same way, and is left out.
 
 With grouped heads, FlashAttention's backward sums the keys' gradients in rows that no sequence has, and we
 discard those sums. In its deterministic mode torch fills that memory first.
+
+On long rows `topk` reads scratch that it has not written, so a sort stands in for it.
 """
 
 from functools import partial
@@ -36,12 +38,17 @@ def on_filled_memory(kernel, keys, *args, **options):
         torch._C._set_deterministic_algorithms(was_on)
 
 
+def top_by_sorting(x, k, dim=-1, largest=True, sorted=True):
+    return tuple(part.narrow(dim, 0, k).contiguous() for part in x.sort(dim, descending=largest))
+
+
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if "cudnn" not in item.name and "nothing_is_cast" not in item.name]
 
 
 def pytest_configure():
     torch.backends.cuda.enable_cudnn_sdp(False)
+    LIBRARY.impl(aten.topk.default, top_by_sorting, "CUDA")
     flash = aten._flash_attention_backward.default
     LIBRARY.impl(
         flash, partial(on_filled_memory, torch.library.get_kernel(flash, "CUDA")), "CUDA", with_keyset=True
