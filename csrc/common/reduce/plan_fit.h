@@ -38,7 +38,7 @@ struct PlanFit {
   MMOPS_HOST_DEVICE static uint64_t balance(bool are_groups, int i, uint32_t position, int group, Key key,
                                             Used used) {
     const bool is_key = are_groups ? key >= 0 : used.has(key);
-    return hash(used.has(i) ? position : -1, are_groups ? group : i) - hash(i, is_key ? key : -1);
+    return hash(used.has(i) ? position : ~0u, are_groups ? group : i) - hash(i, is_key ? key : -1);
   }
 
   // Calls `f` with the sources and the keys, as pointers to their own types.

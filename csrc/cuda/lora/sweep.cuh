@@ -187,11 +187,13 @@ __global__ void __launch_bounds__(kThreads, kNoSpills) sweep_kernel(const __grid
   if constexpr (Does::kCorrelates || Does::kExpands) thin.fill(sweep, share);
   if constexpr (Does::kShrinks) round_factor();
 
+  // For the next chunk beside this one's work. Without it, ptxas would spill.
+  constexpr bool kHasRoom = kArchitecture != 100 || !(kDrops && Does::kCorrelates && Does::kExpands);
   WideSums correlation[kTiles];
   MMOPS_KEEP_LOOP
   for (int first_row = 0; first_row < share.row_count; first_row += kChunkRows) {
     Chunk chunk = next, results{};
-    next = read_chunk(first_row + kChunkRows);
+    if constexpr (kHasRoom) next = read_chunk(first_row + kChunkRows);
 #pragma unroll
     for (int step = 0; step < Chunk::kSteps; ++step) {
       const int row = first_row + step * kFragmentRows;
@@ -215,6 +217,7 @@ __global__ void __launch_bounds__(kThreads, kNoSpills) sweep_kernel(const __grid
         });
       }
     }
+    if constexpr (!kHasRoom) next = read_chunk(first_row + kChunkRows);
     if constexpr (Does::kExpands) expansion.write(first_row, results);
     if constexpr (Does::kShrinks)
       for_each_tile<kTiles>(
