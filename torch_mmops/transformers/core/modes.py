@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _len_torch_function_stack
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -55,6 +56,11 @@ def current(first_argument: Any = None, sees_capture: bool = True) -> str:
 def is_compiled() -> bool:
     """Whether torch.compile or torch.export is tracing this call."""
     return is_compiling() and _is_this_thread_compiling()
+
+
+def is_transformed() -> bool:
+    """Whether this call is in forward mode, or under one of `torch.func`'s transforms."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def traced_module(frame: Any, name: str) -> Any:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import hooks, modules, source
+from torch_mmops.transformers.core import hooks, modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
 from torch_mmops.transformers.layers import fusing, gated_mlp, gelu_mlp, residuals
 
@@ -63,7 +63,7 @@ def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def _finish(norm: Any, mlp: Any, a: Any, b: Any) -> Tensor | None:
     """Returns `h + mlp(norm(h))` for `h = a + b`, or None if stock's steps must run."""
-    if torch.is_grad_enabled() or not fusing.is_eager() or fusing.is_transformed():
+    if torch.is_grad_enabled() or not fusing.is_eager() or modes.is_transformed():
         return None
     halves = gated_mlp.halves_of(mlp) or gelu_mlp.halves_of(mlp)
     if halves is None or not hooks.is_plain_linear(halves[1]):

@@ -8,9 +8,7 @@ import ast
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from torch_mmops.transformers.core import hooks, modes
 from torch_mmops.transformers.core.subclasses import is_current
@@ -31,11 +29,6 @@ class Norm(NamedTuple):
 def is_eager() -> bool:
     """Whether this call runs our ops as they come, captured or not. A compiler has fusions of its own."""
     return modes.current(sees_capture=False) == modes.EAGER
-
-
-def is_transformed() -> bool:
-    """Whether this call is in forward mode, or under one of `torch.func`'s transforms."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def is_ordinary(x: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import counts, hooks, modules, settings, source
+from torch_mmops.transformers.core import counts, hooks, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
 from torch_mmops.transformers.layers import activations, fusing, projections
@@ -39,7 +39,7 @@ def _has_epilogue(x: Any) -> bool:
     """Whether cuBLAS can fuse the GELU for this input. That has no derivative of any sort."""
     if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or x.element_size() != 2:
         return False
-    return fusing.is_eager() and not (fusing.is_transformed() or torch.is_autocast_enabled("cuda"))
+    return fusing.is_eager() and not (modes.is_transformed() or torch.is_autocast_enabled("cuda"))
 
 
 def _is_learning_a_bias(up: Any, x: Any) -> bool:

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.nn.utils import parametrize
 
-from torch_mmops.transformers.core import guards, hooks, hub, source
+from torch_mmops.transformers.core import guards, hooks, hub, modes, source
 from torch_mmops.transformers.core.modules import beneath, features
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.replay.frozen import Snapshot, places_of_code
@@ -28,7 +27,7 @@ def check_modes() -> None:
     """Raises `Unfit` if something in this thread expects to see the ops of a call, or the saved tensors."""
     if torch._C._len_torch_dispatch_stack() or torch.is_anomaly_enabled():
         raise Unfit("a TorchDispatchMode or the detection of anomalies is on")
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if modes.is_transformed():
         raise Unfit("it runs under a function transform, or in forward mode")
     if not (torch._C._get_flash_sdp_enabled() or torch._C._get_mem_efficient_sdp_enabled()):
         raise Unfit("the fused kernels of attention are ruled out")
