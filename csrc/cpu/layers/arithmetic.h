@@ -33,14 +33,16 @@ MMOPS_WIDELY_VECTORIZED void narrow(const Accumulator<T>* __restrict from, int64
 // The sum of `term(i)` over [0, count), in a fixed order that vectorizes.
 template <class Real, class Term>
 __attribute__((always_inline)) inline Real sum_of(int64_t count, Term term) {
-  constexpr int kSums = 16;
-  Real sums[kSums] = {}, sum = 0;
+  constexpr int kSums = 64;  // several vectors, so that no addition waits for the one before
+  Real sums[kSums] = {};
   int64_t i = 0;
   for (; i + kSums <= count; i += kSums)
     for (int s = 0; s < kSums; ++s) sums[s] += term(i + s);
-  for (; i < count; ++i) sum += term(i);
-  for (const Real part : sums) sum += part;
-  return sum;
+  for (int s = 0; s < count - i; ++s) sums[s] += term(i + s);
+#pragma GCC unroll 8
+  for (int half = kSums / 2; half > 0; half /= 2)
+    for (int s = 0; s < half; ++s) sums[s] += sums[s + half];
+  return sums[0];
 }
 
 // The C library's float functions are calls, which stop a loop from being vectorized.

@@ -11,7 +11,13 @@ constexpr int64_t kParts = 64;
 template <class T>
 Scratch<Accumulator<T>> tabulate(const NormParameter& parameter, int64_t columns) {
   Scratch<Accumulator<T>> table(columns);
-  for (int64_t c = 0; c < columns; ++c) table[c] = parameter.get<T>(c);
+  const auto read = parameter.is_float32 ? widen<Accumulator<T>> : widen<T>;
+  if (parameter.data)
+    read(parameter.data, parameter.stride, columns, table.get());
+  else
+    std::fill_n(table.get(), columns, 0);
+  if (const Accumulator<T> offset = parameter.offset)
+    for (int64_t c = 0; c < columns; ++c) table[c] += offset;
   return table;
 }
 
@@ -30,12 +36,12 @@ struct Operands {
 };
 
 template <class Real>
-MMOPS_VECTORIZED void add_to(Real* __restrict sum, const Real* terms, int64_t columns) {
+MMOPS_WIDELY_VECTORIZED void add_to(Real* __restrict sum, const Real* terms, int64_t columns) {
   for (int64_t c = 0; c < columns; ++c) sum[c] += terms[c];
 }
 
 template <class Real>
-MMOPS_VECTORIZED void subtract_mean(Real* x, int64_t columns) {
+MMOPS_WIDELY_VECTORIZED void subtract_mean(Real* x, int64_t columns) {
   const Real mean = sum_of<Real>(columns, [&](int64_t c) { return x[c]; }) / columns;
   for (int64_t c = 0; c < columns; ++c) x[c] -= mean;
 }
@@ -53,15 +59,15 @@ __attribute__((always_inline)) inline Real inverse_rms(const Real* x, int64_t co
 }
 
 template <class Real>
-MMOPS_VECTORIZED void normalize(Real* __restrict x, const Real* weight, int64_t columns, Real eps) {
+MMOPS_WIDELY_VECTORIZED void normalize(Real* __restrict x, const Real* weight, int64_t columns, Real eps) {
   const Real r = inverse_rms(x, columns, eps);
   for (int64_t c = 0; c < columns; ++c) x[c] = x[c] * r * weight[c];
 }
 
 // Turns `grad` into the gradient of `normalize`'s x, and adds to that of the weight if it is wanted.
 template <class Real>
-MMOPS_VECTORIZED void differentiate(const Real* x, Real* __restrict grad, const Real* weight,
-                                    Real* __restrict weight_grad, int64_t columns, Real eps) {
+MMOPS_WIDELY_VECTORIZED void differentiate(const Real* x, Real* __restrict grad, const Real* weight,
+                                           Real* __restrict weight_grad, int64_t columns, Real eps) {
   const Real r = inverse_rms(x, columns, eps);
   const Real projection =
       sum_of<Real>(columns, [&](int64_t c) { return grad[c] * weight[c] * x[c]; }) * r / columns;
