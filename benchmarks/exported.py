@@ -49,8 +49,9 @@ def compiled(prefill: Prefill) -> Callable[[Batch], Tensor]:
 
 def measure(calls: dict[str, Callable[[Batch], Tensor]], batches: list[Batch]) -> dict[str, Any]:
     for batch in batches:
-        for call in calls.values():
-            check_near((call(batch),), (calls["stock"](batch),), 0.2)
+        logits = {name: call(batch) for name, call in calls.items()}
+        for name in EAGER, PROGRAM:
+            check_near((logits[name],), (logits["stock"],), 0.2, name)
     runs = [
         {
             name: statistics.mean(steps.timed(partial(call, b))[1] for b in batches)

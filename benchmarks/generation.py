@@ -15,12 +15,12 @@ from torch import Tensor
 
 import torch_mmops as mm
 from benchmarks import report
-from benchmarks.measure import check_near
+from benchmarks.measure import NOISE, check_near
 from benchmarks.models import variants
 from benchmarks.models.configs import PAD, QWEN3, QWEN3_8B, QWEN3_MOE
 from benchmarks.models.steps import timed
 from benchmarks.models.workloads import draw_batch
-from benchmarks.timing import copy_time, device_time
+from benchmarks.timing import call_times, copy_time, device_time
 from torch_mmops import transformers as patching
 from torch_mmops.transformers.generation import fused_layers
 from torch_mmops.transformers.generation.arguments import ONE_TOKEN
@@ -86,7 +86,7 @@ def greedy(name: str, model: Any, rows: int, has_peers: bool) -> dict[str, Any]:
     patching.unpatch(model)
     expected = second_logits(model, prompts, first)
     if rows == 1 or has_peers:
-        ms["stock"] = ms_a_token(model, prompts, STOCK_MORE, runs=1)
+        ms["stock"] = ms_a_token(model, prompts, STOCK_MORE)
     if rows == 1 and has_peers and name == QWEN3:
         ms["static cache"] = ms_a_token(model, prompts, cache_implementation="static", max_cache_len=2048)
     bars = {}
@@ -113,8 +113,19 @@ def relative(name: str, ms: float, base: float, most: float, **more: Any) -> dic
     )
 
 
+def one_token(model: Any) -> dict[str, Any]:
+    """The base is a model with every patch but that of `generate`."""
+    without = variants.build(QWEN3, "stock").eval()
+    patching.patch(without, skip=["generate"])
+    prompts = prompts_for(model, 1)
+    calls = {"ours": partial(generate, model, prompts, 1), "base": partial(generate, without, prompts, 1)}
+    us = call_times(calls, "cuda")
+    return relative("a call for one new token", us["ours"] / 1e3, us["base"] / 1e3, NOISE["cuda"])
+
+
 def variations(model: Any, base: dict[int, float]) -> Iterator[dict[str, Any]]:
     """`base` has the greedy times, by the batch."""
+    yield one_token(model)
     for rows in 1, 8:
         ms = ms_a_token(model, prompts_for(model, rows), **SAMPLING)
         yield relative(f"batch {rows}, sampling", ms, base[rows], MOST_FOR_SAMPLING)

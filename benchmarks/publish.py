@@ -135,13 +135,14 @@ def replay() -> str:
                 f"{sum(ours['device_ms'].values()):.1f}",
                 f"{stock['seen_ms'] / ours['seen_ms']:.1f}x",
                 cell(eager, "new_ms"),
-                *(cell(ours, key) for key in ("new_ms", "median_ms", "long_run_ms")),
+                *(cell(ours, key) for key in ("new_ms", "median_ms")),
+                *(cell(figures, "long_run_ms") for figures in (eager, ours)),
                 f"{eager['reserved_gb']:.1f}, {ours['reserved_gb']:.1f}" if eager else "",
             ]
         )
     seen = "stock | eager | replayed | its kernels | speedup"
-    new = "new shapes: eager | replayed | its median | first 200 | reserved GB: eager, replayed"
-    return markdown(f"model | job | {seen} | {new}", rows)
+    new = "new shapes: eager | replayed | its median | first 200: eager | replayed"
+    return markdown(f"model | job | {seen} | {new} | reserved GB: eager, replayed", rows)
 
 
 def generation() -> str:
@@ -164,7 +165,7 @@ def generation_otherwise() -> str:
         for result in load("generation-cuda")["cases"]
         if "base" in result["ms"]
     ]
-    return markdown("case | ms a token | its base", rows)
+    return markdown("case | ms | its base", rows)
 
 
 def long_context() -> str:

@@ -24,7 +24,8 @@ from benchmarks.processes import in_new_process
 
 WARM_UP, TIMED, LONG_RUN = 30, 40, 200
 FEW = 4  # the first of the timed batches, which are run again
-EAGER_WARM_UP, EAGER_TIMED = 4, 8  # without graphs a step is slow, and soon as quick as it gets
+# Without graphs a step of LoRA waits for Python whatever its size, so a few steps stand for the long run.
+EAGER_WARM_UP, EAGER_TIMED = 4, 8
 LORA_GAIN, KERNELS_SLACK, DROPOUT_SLACK = 2, 1.15, 1.15
 MEMORY_SLACK, MEMORY_SLACK_GB = 1.25, 1
 
@@ -81,7 +82,7 @@ def stepper(job: Job, variant: str) -> tuple[Any, Callable[[dict[str, Any]], Ten
 
 def seeds_of(job: Job, variant: str) -> tuple[range, range]:
     """Returns the batches to run, and those of them that are timed. A job with no bar has a shorter run."""
-    if variant == "graphs":
+    if variant == "graphs" or (variant == "ours" and job.lora is None):
         timed = range(WARM_UP, WARM_UP + (TIMED if job.most_ms else FEW))
         return range(LONG_RUN if job.most_ms else timed.stop), timed
     timed = range(WARM_UP, WARM_UP + (FEW if variant == "stock" else EAGER_TIMED))
@@ -110,7 +111,7 @@ def measure(job: Job, variant: str) -> dict[str, Any]:
         "seen_ms": 1e3 * statistics.mean(steps.timed(call)[1] for call in again),
         "reserved_gb": reserved[seeds[-1]],
     }
-    if variant == "ours":
+    if variant == "ours" and job.lora is not None:
         # Its memory must be that of the long run too, which its largest batches set.
         for batch in largest_batches(model, job):
             step(batch)
@@ -136,10 +137,10 @@ def compare(job: Job, by_variant: dict[str, dict[str, Any]], earlier: dict[str, 
     kernels = sum(ours["device_ms"].values())
     bars = {f"{KERNELS_SLACK}x its kernels": job.model != QWEN3 and ours["seen_ms"] > KERNELS_SLACK * kernels}
     if job.most_ms:
-        gain = 1 if job.lora is None else LORA_GAIN
+        gain, eager_ms = (1, eager["long_run_ms"]) if job.lora is None else (LORA_GAIN, eager["new_ms"])
         bars |= {
             f"{job.most_ms} ms": ours["new_ms"] > job.most_ms,
-            f"{gain}x over {LONG_RUN} steps": gain * ours["long_run_ms"] > eager["new_ms"],
+            f"{gain}x over {LONG_RUN} steps": gain * ours["long_run_ms"] > eager_ms,
             "memory": ours["reserved_gb"] > MEMORY_SLACK * eager["reserved_gb"] + MEMORY_SLACK_GB,
         }
     if job is DROPOUT and ONE_SAMPLE.title in earlier:
