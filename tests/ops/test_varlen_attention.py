@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_mmops as mm
 
@@ -155,7 +156,10 @@ def length_by_length(q, k, v, offsets, _, causal=False, scale=None, window=None,
 
 
 def expected_of(tensors, options):
-    return with_gradients(length_by_length, [tensor.double() for tensor in tensors], options)
+    """On the CPU, since the reference's many small kernels are slow under compute-sanitizer."""
+    given = tree_map_only(torch.Tensor, torch.Tensor.cpu, options)
+    results = with_gradients(length_by_length, [tensor.cpu().double() for tensor in tensors], given)
+    return [result.to(tensors[0].device) for result in results]
 
 
 def assert_near(results, expected):
@@ -409,7 +413,7 @@ class Largest(TorchDispatchMode):
             with self:
                 return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args)
         results = op(*args, **(kwargs or {}))
-        for tensor in filter(torch.is_tensor, torch.utils._pytree.tree_leaves((args, results))):
+        for tensor in filter(torch.is_tensor, tree_leaves((args, results))):
             self.bytes = max(self.bytes, tensor.untyped_storage().nbytes())
         return results
 
