@@ -53,6 +53,11 @@ def current(first_argument: Any = None, sees_capture: bool = True) -> str:
     return EAGER
 
 
+def is_eager() -> bool:
+    """Whether this call runs our ops as they come, captured or not. A compiler has fusions of its own."""
+    return current(sees_capture=False) == EAGER
+
+
 def is_compiled() -> bool:
     """Whether torch.compile or torch.export is tracing this call."""
     return is_compiling() and _is_this_thread_compiling()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torch_mmops.transformers.core import hooks, modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
-from torch_mmops.transformers.layers import fusing, gated_mlp, gelu_mlp, residuals
+from torch_mmops.transformers.layers import fusing, gated_mlp, residuals
 
 KIND = None
 
@@ -63,9 +63,9 @@ def _add_product(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
 
 def _finish(norm: Any, mlp: Any, a: Any, b: Any) -> Tensor | None:
     """Returns `h + mlp(norm(h))` for `h = a + b`, or None if stock's steps must run."""
-    if torch.is_grad_enabled() or not fusing.is_eager() or modes.is_transformed():
+    if torch.is_grad_enabled() or not modes.is_eager() or modes.is_transformed():
         return None
-    halves = gated_mlp.halves_of(mlp) or gelu_mlp.halves_of(mlp)
+    halves = fusing.ask(mlp, "_mmops_halves")
     if halves is None or not hooks.is_plain_linear(halves[1]):
         return None
     front, down = halves

@@ -26,26 +26,25 @@ class Norm(NamedTuple):
     centres: bool
 
 
-def is_eager() -> bool:
-    """Whether this call runs our ops as they come, captured or not. A compiler has fusions of its own."""
-    return modes.current(sees_capture=False) == modes.EAGER
-
-
 def is_ordinary(x: Any) -> bool:
     return type(x) is Tensor and not x.is_nested
 
 
-def can_stand_in(module: Any, method: str) -> bool:
-    """Whether a call of the module would run the patch that has this special method, and no hook."""
+def ask(module: Any, method: str, *args: Any) -> Any:
+    """Returns the answer of a patch's special method, if calling the module would run that patch and no hook.
+
+    Otherwise it returns None, and the module must be called.
+    """
     cls = type(module)
     is_ours = hasattr(cls, method) and cls.forward is cls._mmops_subclass.forward
-    return is_ours and is_eager() and not hooks.is_watched(module) and is_current(module)
+    if is_ours and modes.is_eager() and not hooks.is_watched(module) and is_current(module):
+        return getattr(cls, method)(module, *args)
+    return None
 
 
 def norm_of(module: Any, x: Any) -> Norm | None:
     """Returns what `module(x)` would compute, if that is one op of ours and no hook would see the call."""
-    is_served = can_stand_in(module, "_mmops_norm_of") and is_ordinary(x)
-    return type(module)._mmops_norm_of(module, x) if is_served else None
+    return ask(module, "_mmops_norm_of", x) if is_ordinary(x) else None
 
 
 def writes_in_place(forward: ast.FunctionDef) -> bool:

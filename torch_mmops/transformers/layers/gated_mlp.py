@@ -121,13 +121,9 @@ def _three_parts(form: Form, mlp: Any) -> Parts | None:
     return None
 
 
-def _parts_in_force(mlp: Any) -> Parts | None:
-    return type(mlp)._mmops_parts(mlp) if fusing.can_stand_in(mlp, "_mmops_parts") else None
-
-
-def halves_of(mlp: Any) -> tuple[Method, Any] | None:
-    """Returns the function for the input of its projection down, and that projection, if it is no more."""
-    if (parts := _parts_in_force(mlp)) is None:
+def _halves(form: Form, mlp: Any) -> tuple[Method, Any] | None:
+    """Tells a fusion the function for the input of the projection down, and that projection."""
+    if (parts := _three_parts(form, mlp)) is None:
         return None
     gate, up, down, activation = parts
     if getattr(down, "in_features", 0) % 8:  # its own call may pad the channels
@@ -140,7 +136,10 @@ def gated(form: Form) -> Patch:
     return Patch(
         KIND,
         wraps={"forward": partial(_forward, form)},
-        special_methods={"_mmops_parts": partial(_three_parts, form)},
+        special_methods={
+            "_mmops_parts": partial(_three_parts, form),
+            "_mmops_halves": partial(_halves, form),
+        },
         modes=modes.ALL_BUT_SMALL,
         replaces=("forward",),
     )
@@ -148,7 +147,7 @@ def gated(form: Form) -> Patch:
 
 def parts_of(mlp: Any) -> Parts:
     """Returns the gate, up, down and activation of an MLP that is only those, or raises `Unfit`."""
-    if parts := _parts_in_force(mlp):
+    if parts := fusing.ask(mlp, "_mmops_parts"):
         return parts
     raise Unfit(f"it is not {_WHAT} of three projections")
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_mmops.transformers.core import counts, hooks, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
-from torch_mmops.transformers.layers import activations, fusing, projections
+from torch_mmops.transformers.layers import activations, projections
 from torch_mmops.transformers.proof import probe, purity, runner, stubs, twins
 
 KIND = "mlp"
@@ -39,7 +39,7 @@ def _has_epilogue(x: Any) -> bool:
     """Whether cuBLAS can fuse the GELU for this input. That has no derivative of any sort."""
     if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or x.element_size() != 2:
         return False
-    return fusing.is_eager() and not (modes.is_transformed() or torch.is_autocast_enabled("cuda"))
+    return modes.is_eager() and not (modes.is_transformed() or torch.is_autocast_enabled("cuda"))
 
 
 def _is_learning_a_bias(up: Any, x: Any) -> bool:
@@ -90,17 +90,13 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _halves(form: Form, mlp: Any) -> tuple[Method, Any] | None:
+    """Tells a fusion the function for the input of the second projection, and that projection."""
     up, activation, down = (mlp._modules[name] for name in (form.up, form.activation, form.down))
 
     def front(x: Tensor) -> Tensor:
         return _with_epilogue(up, x) if form.is_tanh and _has_epilogue(x) else activation(up(x))
 
     return None if _obstacle(form, mlp) else (front, down)
-
-
-def halves_of(mlp: Any) -> tuple[Method, Any] | None:
-    """Returns the function for the input of its second projection in inference, and that projection."""
-    return type(mlp)._mmops_halves(mlp) if fusing.can_stand_in(mlp, "_mmops_halves") else None
 
 
 @recipe

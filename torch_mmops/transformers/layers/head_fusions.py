@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_mmops.transformers.core import modules, source
+from torch_mmops.transformers.core import modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, recipe
 from torch_mmops.transformers.layers import fusing, norms, rotary
 
@@ -45,7 +45,7 @@ def _normalise_and_turn(pending: list[Any], turn: Method, q: Any, k: Any, cos: A
 
 
 def _split_and_turn(turn: Method, qkv: Any, cos: Any, sin: Any) -> Any:
-    is_served = fusing.is_eager() and fusing.is_ordinary(qkv) and qkv.dim() > 2
+    is_served = modes.is_eager() and fusing.is_ordinary(qkv) and qkv.dim() > 2
     if is_served and (tables := rotary.tables_of(turn, qkv.dim() - 1, qkv.dtype, cos, sin)):
         return _split_rotary(qkv, *tables)
     q, k, v = qkv.unbind(0)

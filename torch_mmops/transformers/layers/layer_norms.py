@@ -17,15 +17,13 @@ def _is_plain(norm: Any, x: Tensor) -> bool:
     return not x.is_nested and x.shape[-1:] == norm.normalized_shape and not modules.is_distributed(x)
 
 
-def _operands(norm: Any, x: Tensor) -> tuple[Any, Any] | None:
-    """Returns the weight and the bias, if our op takes them beside `x` and gives torch's dtype."""
+def _arguments(norm: Any, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> fusing.Norm | None:
+    """Returns those of our op, if it takes `x` and the module's tensors are in these dtypes."""
     weight, bias = modules.tensor(norm, "weight"), modules.tensor(norm, "bias")
-    if not _is_plain(norm, x):
-        return None
     for tensor in weight, bias:
-        if tensor is not None and (tensor.dtype != x.dtype or modules.is_distributed(tensor)):
+        if tensor is not None and (tensor.dtype not in dtypes or modules.is_distributed(tensor)):
             return None
-    return None if is_widened(x) else (weight, bias)
+    return fusing.Norm(weight, bias, norm.eps, 0.0, centres=True) if _is_plain(norm, x) else None
 
 
 def is_widened(x: Tensor) -> bool:
@@ -34,8 +32,8 @@ def is_widened(x: Tensor) -> bool:
 
 
 def _forward(stock: Method, norm: Any, /, input: Tensor) -> Tensor:
-    if (operands := _operands(norm, input)) is not None:
-        return mm.layer_norm(input, *operands, norm.eps)
+    if found := _norm_of(norm, input):
+        return mm.layer_norm(input, found.weight, found.bias, found.eps)
     if is_widened(input) and _is_plain(norm, input):
         weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
         return mm.layer_norm(input.float(), weight, bias, norm.eps)
@@ -43,17 +41,13 @@ def _forward(stock: Method, norm: Any, /, input: Tensor) -> Tensor:
 
 
 def _norm_of(norm: Any, x: Tensor) -> fusing.Norm | None:
-    operands = _operands(norm, x)
-    return None if operands is None else fusing.Norm(*operands, norm.eps, 0.0, centres=True)
+    """Returns what a call computes, if our op gives that in torch's dtype."""
+    return None if is_widened(x) else _arguments(norm, x, (x.dtype,))
 
 
 def _rounded(norm: Any, x: Tensor) -> fusing.Norm | None:
     """Tells a fusion what a call that `is_widened` computes, once that is rounded to the dtype of `x`."""
-    operands = modules.tensor(norm, "weight"), modules.tensor(norm, "bias")
-    fits = all(
-        t is None or (t.dtype in (x.dtype, torch.float32) and not modules.is_distributed(t)) for t in operands
-    )
-    return fusing.Norm(*operands, norm.eps, 0.0, centres=True) if fits and _is_plain(norm, x) else None
+    return _arguments(norm, x, (x.dtype, torch.float32))
 
 
 @recipe

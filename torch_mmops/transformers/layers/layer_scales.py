@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import modules, source
+from torch_mmops.transformers.core import modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
 from torch_mmops.transformers.layers import fusing, norms, residuals
 
@@ -20,7 +20,7 @@ KIND = None
 
 def _fits(x: Any, scale: Any, residual: Any) -> bool:
     """Whether our op gives the dtype and the layout that stock's would."""
-    if not (fusing.is_eager() and fusing.is_ordinary(x) and type(scale) in (nn.Parameter, Tensor)):
+    if not (modes.is_eager() and fusing.is_ordinary(x) and type(scale) in (nn.Parameter, Tensor)):
         return False
     if (scale.shape, scale.dtype, scale.device) != (x.shape[-1:], x.dtype, x.device) or x.dim() == 0:
         return False

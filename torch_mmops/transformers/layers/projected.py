@@ -90,11 +90,10 @@ def _only_projects(part: Any, keyword: str | None, x: Tensor) -> bool:
 
 def norm_of(layer: Any, norm: Any, reader: Reader | None, x: Any) -> fusing.Norm | None:
     """Returns what `reader` would in effect be given by `norm(x)`, if that is one op of ours."""
-    is_widened = fusing.is_ordinary(x) and layer_norms.is_widened(x)
-    if not (reader and is_widened and fusing.can_stand_in(norm, "_mmops_rounded")):
+    if not (reader and fusing.is_ordinary(x) and layer_norms.is_widened(x)):
         return fusing.norm_of(norm, x)
-    part = layer._modules.get(reader.part)
+    part, rounded = layer._modules.get(reader.part), fusing.ask(norm, "_mmops_rounded", x)
+    if rounded is None:  # an RMSNorm, which autocast does not widen
+        return fusing.norm_of(norm, x)
     is_rounded = part is not None and x.dtype == torch.get_autocast_dtype(x.device.type)
-    return (
-        type(norm)._mmops_rounded(norm, x) if is_rounded and _only_projects(part, reader.keyword, x) else None
-    )
+    return rounded if is_rounded and _only_projects(part, reader.keyword, x) else None

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import hooks, modules, source
+from torch_mmops.transformers.core import hooks, modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
 from torch_mmops.transformers.layers import fusing
 
@@ -24,7 +24,7 @@ _OF_ATTENTION = {"attention_mask", "cu_seqlens"}
 
 def is_learning(x: Any) -> bool:
     """Whether this is an eager call that autograd records, on an input that our ops take."""
-    return torch.is_grad_enabled() and fusing.is_eager() and fusing.is_ordinary(x) and x.is_floating_point()
+    return torch.is_grad_enabled() and modes.is_eager() and fusing.is_ordinary(x) and x.is_floating_point()
 
 
 def together(x: Any, *layers: Any) -> list[Tensor] | None:

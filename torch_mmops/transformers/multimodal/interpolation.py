@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.core import guards, hooks, modules, source
+from torch_mmops.transformers.core import guards, hooks, modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
 from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import towers
@@ -35,7 +35,7 @@ def _is_plain(table: Any, dtype: torch.dtype) -> bool:
 
 
 def _interpolate(table: Any, index: Any, weights: Any, dtype: torch.dtype) -> Any:
-    is_served = fusing.is_eager() and fusing.is_ordinary(index) and fusing.is_ordinary(weights)
+    is_served = modes.is_eager() and fusing.is_ordinary(index) and fusing.is_ordinary(weights)
     is_served = is_served and weights.dtype == torch.float32 and index.shape == weights.shape
     if not (is_served and index.dim() == 2 and index.numel() and _is_plain(table, dtype)):
         return (table(index) * weights[:, :, None]).sum(1)

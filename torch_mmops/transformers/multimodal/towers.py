@@ -14,7 +14,6 @@ import torch_mmops as mm
 from torch_mmops.transformers.core import guards, hooks, modes, modules, notes, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import by_name, parameters_of
-from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import grids_in_graphs
 from torch_mmops.transformers.proof import probe, runner
 
@@ -128,7 +127,7 @@ def _forward(edited: Method, tower: Any, /, *args: Any, **kwargs: Any) -> Any:
     pixels, grids = kwargs.get(parameters_of(tower)[0]), kwargs.get(GRIDS)
     if isinstance(pixels, Tensor) and isinstance(grids, Tensor):
         kwargs[GRIDS] = grids.to(pixels.device, non_blocking=grids.is_cpu)
-        if _READY_MADE.isdisjoint(kwargs) and fusing.is_eager() and grids.shape[0]:
+        if _READY_MADE.isdisjoint(kwargs) and modes.is_eager() and grids.shape[0]:
             kwargs[GRIDS] = notes.attach(kwargs[GRIDS], Sizes(grids.tolist(), tower))
         elif _READY_MADE.isdisjoint(kwargs) and modes.is_compiled() and pixels.dim() == 2 and grids.shape[0]:
             sizes = grids_in_graphs.Sizes(pixels.shape[0], any(map(hooks.is_watched, tower.modules())))

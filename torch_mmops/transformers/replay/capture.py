@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -99,13 +100,15 @@ class Lane:
 
     def borrow_all(self, pool: Pool) -> list[Tensor]:
         """Borrows all the memory in the pool that some tensor still owns, in as few runs as it makes."""
-        runs: list[range] = []
+        runs = []
         for segment in torch.cuda.memory_snapshot(pool.handle, include_traces=False):
-            start = segment["address"]
-            for is_owned, blocks in groupby(segment["blocks"], lambda b: b["state"] == "active_allocated"):
-                run = range(start, start := start + sum(block["size"] for block in blocks))
-                runs += [run] * is_owned
-        return [self._at(run.start, len(run), _WORD) for run in runs]
+            address = segment["address"]
+            for state, blocks in groupby(segment["blocks"], itemgetter("state")):
+                size = sum(block["size"] for block in blocks)
+                if state == "active_allocated":
+                    runs.append(self._at(address, size, _WORD))
+                address += size
+        return runs
 
     def _at(self, address: int, size: int, dtype: torch.dtype) -> Tensor:
         storage = torch._C._construct_storage_from_data_pointer(address, self.device, size)

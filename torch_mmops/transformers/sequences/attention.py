@@ -13,10 +13,9 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from torch_mmops.transformers.core import guards, modules, source
+from torch_mmops.transformers.core import guards, modes, modules, source
 from torch_mmops.transformers.core.patch import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import by_name
-from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.sequences import caches, kernels
 from torch_mmops.transformers.sequences.layout import Sequences
 from torch_mmops.transformers.sequences.stand_ins import StepMask
@@ -84,7 +83,7 @@ def _sees_whole_rows(module: Any, q: Tensor, k: Tensor, options: dict[str, Any])
     if (getattr(module, "is_causal", True) if is_causal is None else is_causal) or q.shape[2] != k.shape[2]:
         return False
     is_quick = q.numel() > 0 and (q.is_cpu or (q.element_size() == 2 and q.shape[-1] <= 256))
-    return is_quick and q.shape[0] == k.shape[0] and fusing.is_eager()
+    return is_quick and q.shape[0] == k.shape[0] and modes.is_eager()
 
 
 def _attend(
