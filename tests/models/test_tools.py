@@ -178,6 +178,20 @@ def saving(name):
     return wrap
 
 
+def with_trainable_tokens(is_tied):
+    def wrap(model):
+        import peft
+
+        if is_tied:
+            model.config.tie_word_embeddings = True
+            model.lm_head.weight = model.model.embed_tokens.weight
+        torch.manual_seed(1)
+        options = {"target_modules": ["up_proj"], "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(trainable_token_indices=[*range(9, 50)], **options))
+
+    return wrap
+
+
 def under_fsdp1(use_orig_params):
     def wrap(model):
         from torch.distributed.fsdp import FullyShardedDataParallel, wrap
@@ -197,6 +211,8 @@ WRAPPERS = {
     "saved-attention": saving("layers.0.self_attn"),
     "saved-layer": saving("layers.1"),
     "saved-head": saving("lm_head"),
+    "trainable-tokens": with_trainable_tokens(False),
+    "tied-trainable-tokens": with_trainable_tokens(True),
     "fsdp1": under_fsdp1(False),
     "fsdp1-own-parameters": under_fsdp1(True),
 }

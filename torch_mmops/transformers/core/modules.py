@@ -54,10 +54,16 @@ def is_wrapper(module: nn.Module) -> bool:
     )
 
 
+def _inside(wrapper: Any) -> Any:
+    """Returns what it wraps. That for PEFT's `trainable_token_indices` keeps it in an adapter."""
+    part = wrapper._modules[min(_WRAPPED & wrapper._modules.keys())]
+    return wrapper._modules["token_adapter"] if part is None else part
+
+
 def unwrapped(module: Any) -> Any:
     """Returns the module inside any such wrappers."""
     while is_wrapper(module):
-        module = module._modules[min(_WRAPPED & module._modules.keys())]
+        module = _inside(module)
     return module
 
 
@@ -65,8 +71,7 @@ def all_unwrapped(module: Any) -> list[Any]:
     """Returns the module inside any such wrappers, and the copies of it that `modules_to_save` has made."""
     if not is_wrapper(module):
         return [module]
-    parts = module._modules
-    inside = [parts[min(_WRAPPED & parts.keys())], *parts.get("modules_to_save", {}).values()]
+    inside = [_inside(module), *module._modules.get("modules_to_save", {}).values()]
     return [found for part in inside for found in all_unwrapped(part)]
 
 
