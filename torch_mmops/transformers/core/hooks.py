@@ -46,8 +46,14 @@ def _registered(module: nn.Module) -> Iterator[Any]:
     yield from module._backward_hooks.values()
 
 
+def _asks_for_a_gradient(hook: Any) -> bool:
+    """Whether it is the one that transformers or PEFT puts on an embedding, for gradient checkpointing."""
+    is_named_so = getattr(hook, "__name__", "").startswith("make_inputs_require_grad")
+    return is_named_so and guards.is_by(hook, ("transformers", "peft"))
+
+
 def _are_users(hooks: Iterable[Any]) -> bool:
-    return not all(guards.is_by(hook, _TOOLS) for hook in hooks)
+    return not all(guards.is_by(hook, _TOOLS) or _asks_for_a_gradient(hook) for hook in hooks)
 
 
 def _has_users_forward(module: nn.Module) -> bool:
