@@ -18,7 +18,7 @@ from torch import Tensor
 
 from benchmarks import report
 from benchmarks.models import steps, variants
-from benchmarks.models.configs import GEMMA3, QWEN2_5, QWEN3, QWEN3_MOE
+from benchmarks.models.configs import GEMMA3, QWEN2_5, QWEN3, QWEN3_5, QWEN3_MOE
 from benchmarks.models.workloads import draw_batch
 from benchmarks.processes import in_new_process
 
@@ -58,11 +58,13 @@ JOBS = [
         for model in (QWEN2_5, QWEN3_MOE, GEMMA3)
         for job in (Job(model, "LoRA, one sample", "sample", {}), Job(model, "chat", "chat"))
     ),
+    Job(QWEN3_5, "LoRA, one sample", "sample", {}),
 ]
 
 
 def stepper(job: Job, variant: str) -> tuple[Any, Callable[[dict[str, Any]], Tensor]]:
     """Returns a new model, and the function that runs it on a batch."""
+    variant = variants.WITH_FLA if (job.model, variant) == (QWEN3_5, "stock") else variant
     model = variants.build(job.model, variant).train(job.batch != "chat")
     if job.lora is None:
         return model, partial(steps.forward, model)
@@ -155,6 +157,8 @@ def run(inductor: bool, select: str = "") -> list[dict[str, Any]]:
     jobs = [job for job in JOBS if re.search(select, job.title)]
     if importlib.util.find_spec("bitsandbytes") is None:
         jobs = [job for job in jobs if "is_4_bit" not in (job.lora or ())]
+    if importlib.util.find_spec("fla") is None:
+        jobs = [job for job in jobs if job.model != QWEN3_5]
     if not jobs:
         sys.exit(f"no replayed step matches {select!r}")
     results: dict[str, Any] = {}

@@ -21,7 +21,8 @@ def address(tensor):
 def frozen_view(tensor):
     """The tensor's present memory, whatever is later assigned to its `data`. Writes bump no version."""
     view = torch.empty(0, dtype=tensor.dtype)
-    return view.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    view.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+    return view.conj() if tensor.is_conj() else view
 
 
 def tensors_in(tree):
@@ -86,7 +87,7 @@ class Lane:
     def capture(self, function, pool, kind=None):
         graph, self.state.is_capturing = Graph(), True
         try:
-            with self, torch.random.fork_rng([]), capture._for_a_capture(), graph:
+            with self, torch.random.fork_rng([]), capture.for_a_capture(), graph:
                 self.last_made = graph.made
                 return graph, function()
         finally:

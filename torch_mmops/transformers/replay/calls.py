@@ -1,6 +1,7 @@
 """Taking a layer's call apart into its tensors and its form, which says which graphs can serve it."""
 
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -17,13 +18,11 @@ from torch_mmops.transformers.moe import ernie
 from torch_mmops.transformers.replay import slots
 from torch_mmops.transformers.replay.slots import Filling, Layout, Slot, Sort
 from torch_mmops.transformers.replay.traits import Interface
-from torch_mmops.transformers.sequences import attention, places
-from torch_mmops.transformers.sequences.layout import FLASH_ARGUMENTS, Sequences
+from torch_mmops.transformers.sequences import attention, fla, places
+from torch_mmops.transformers.sequences.layout import Sequences
 
 MASK, OFFSETS = "attention_mask", "cu_seqlens"
 _LONGEST = "max_seqlen"
-# A model passes these on to its layers. They change with each batch, and our attention does not read them.
-_PASSING = {"num_items_in_batch", "shift_labels", "seq_idx", *FLASH_ARGUMENTS}
 # Attention picks its kernel by the longest sequence, and FlashAttention pays for a loose bound.
 _SHORT, _MEDIUM = 128, 4096
 
@@ -37,6 +36,13 @@ class Longest:
     @classmethod
     def of(cls, length: int) -> "Longest":
         return cls(_SHORT if length <= _SHORT else _MEDIUM if length <= _MEDIUM else None)
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Stands for a dict in which layers leave their keys and values for later ones, as Gemma 4's do."""
+
+    items: tuple[tuple[Any, Any], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +68,8 @@ class Call(NamedTuple):
     layout: Layout
     cache: Any
     mask: Any
+    shared: Any
+    """The dict for which the form has a `Shared`, or None."""
 
 
 def read(interface: Interface, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -74,15 +82,13 @@ def read(interface: Interface, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     hidden, mask, filling = named[names[0]], named.get(MASK), _filling(interface, named)
     if hidden.dim() != 3 and not (hidden.dim() == 2 and filling is Filling.AFTER_SEQUENCES):
         raise Unfit("its hidden states are not `[batch, tokens, width]`")
-    arguments = {names[0]: hidden} | {
-        n: value for n, value in named.items() if n not in _PASSING or n in names
-    }
+    arguments = {names[0]: hidden} | {n: value for n, value in named.items() if n not in interface.unread}
     if interface.numbers_columns and isinstance(mask, Sequences):
         arguments[MASK] = mask._replace(columns=places.columns_of(mask, hidden))
-    reader = _Reader(layout := Layout(tuple(hidden.shape[:-1]), filling), hidden.device)
+    reader = _Reader(interface, layout := Layout(tuple(hidden.shape[:-1]), filling), hidden.device)
     described = tuple((name, reader.argument(name, value, arguments)) for name, value in arguments.items())
     form = _form(described, tuple(reader.slots), layout.filled(0), filling, layout.joins_rows)
-    return Call(form, reader.tensors, layout, reader.cache, mask)
+    return Call(form, reader.tensors, layout, reader.cache, mask, reader.shared)
 
 
 def _filling(interface: Interface, arguments: dict[str, Any]) -> Filling:
@@ -138,9 +144,11 @@ class Chain:
             and (rest := last[1]).outline == outline
             and all(map(is_, rest.values, values))
         ):
-            form, tensors, layout, cache, mask = rest.call
-            return Call(form, [hidden, *tensors], layout, cache, mask), rest
+            form, tensors, *others = rest.call
+            return Call(form, [hidden, *tensors], *others), rest
         call = read(interface, args, kwargs)
+        if call.shared is not None:  # the next layer may find more in it
+            return call, None
         return call, _Rest(outline, values, call._replace(tensors=call.tensors[1:]))
 
     def link(self, rest: _Rest | None, out: Any) -> None:
@@ -155,9 +163,10 @@ def _clear(chain: Callable[[], Chain | None], _: Any) -> None:
 
 
 class _Reader:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self.layout, self.device = layout, device
+    def __init__(self, interface: Interface, layout: Layout, device: torch.device) -> None:
+        self.interface, self.layout, self.device = interface, layout, device
         self.cache: Cache | None = None
+        self.shared: Any = None
         self.slots: list[Slot] = []
         self.tensors: list[Tensor] = []
 
@@ -177,6 +186,9 @@ class _Reader:
         if isinstance(value, Cache):
             self.cache = value
             return Cache
+        if type(value) in (dict, UserDict) and self.shared is None and value is arguments[name]:
+            self.shared = value
+            return Shared(tuple([(key, self._by_head(name, item)) for key, item in value.items()]))
         raise Unfit(f"its {name} is a {type(value).__name__}, which a graph cannot take")
 
     def _take(self, tensor: Tensor, slot: Slot) -> Slot:
@@ -202,6 +214,15 @@ class _Reader:
         before, after = shape[: places[0]], shape[places[0] + len(tokens) :]
         return self._take(tensor, Slot(Sort.BY_TOKEN, tensor.dtype, before, after, requires_grad))
 
+    def _by_head(self, name: str, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple([self._by_head(name, item) for item in value])
+        if not (isinstance(value, Tensor) and value.dim() == 4 and value.shape[::2] == self.layout.shape):
+            raise Unfit(f"its {name} holds more than keys and values of its own tokens")
+        _, heads, _, width = value.shape
+        requires_grad = value.requires_grad and torch.is_grad_enabled()
+        return self._take(value, Slot(Sort.BY_HEAD, value.dtype, (heads,), (width,), requires_grad))
+
     def _mask(self, mask: Tensor) -> Slot:
         if (
             mask.dtype != torch.bool
@@ -217,7 +238,9 @@ class _Reader:
 
     def _offsets(self, offsets: Tensor, longest: Longest) -> Slot:
         count = len(offsets) - 1
-        if longest.bound == _SHORT and count <= slots.most_windows(self.layout.size):
+        if self.interface.has_delta_net:  # to which each empty sequence costs a chunk
+            most = min(2 ** (count - 1).bit_length(), fla.MOST_IN_A_GRAPH)
+        elif longest.bound == _SHORT and count <= slots.most_windows(self.layout.size):
             most = None
         elif count <= slots.MORE_SEQUENCES:
             most = slots.FEW_SEQUENCES if count <= slots.FEW_SEQUENCES else slots.MORE_SEQUENCES
@@ -251,6 +274,8 @@ def filled_in(form: Any, tensors: Iterator[Tensor], bucket: int, cache: Any) -> 
     if isinstance(form, tuple):
         make: Callable[[Any], Any] = getattr(type(form), "_make", tuple)
         return make([filled_in(item, tensors, bucket, cache) for item in form])
+    if isinstance(form, Shared):
+        return dict(filled_in(form.items, tensors, bucket, cache))
     if isinstance(form, Longest):
         return min(form.bound or bucket, bucket)
     return cache if form is Cache else form

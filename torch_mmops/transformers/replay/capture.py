@@ -74,7 +74,7 @@ class Lane:
         """
         if not self._has_pools:
             raise Unfit("a graph needs torch's own caching allocator, which is not in use")
-        with self, _for_a_capture(), self._on_the_capturing_stream():
+        with self, for_a_capture(), self._on_the_capturing_stream():
             self._make_workspaces()
             graph, pool.handle = kind(), pool.handle or torch.cuda.graph_pool_handle()
             # "relaxed" lets a library set itself up, and another thread pin memory.
@@ -167,7 +167,7 @@ _SPOILT: list[Graph] = []  # torch's allocator of pinned memory keeps a pointer 
 
 
 @contextmanager
-def _for_a_capture() -> Iterator[None]:
+def for_a_capture() -> Iterator[None]:
     """Keeps out of a graph what would not outlive it: autocast's cached casts, and inference tensors."""
     with ExitStack() as stack:
         has_gradients = torch.is_grad_enabled()

@@ -1,7 +1,7 @@
-"""What a layer does beside returning its result: it fills a cache, and transformers collects its outputs.
+"""What a layer does beside returning its result: it fills a cache or a dict, and its outputs are collected.
 
-In a capture, both go to stand-ins, and become further results of the graph. After each replay, those results
-are handed to the call's own cache and collector.
+In a capture, these go to stand-ins, and become further results of the graph. After each replay, those results
+are handed to the call's own cache, dict and collector.
 """
 
 from collections.abc import Iterator
@@ -42,6 +42,13 @@ def fill(cache: Any, mask: Any, updates: tuple[Any, ...]) -> None:
     slots = mask.padding.slots if isinstance(mask, Sequences) and mask.padding else None
     for update in updates:
         caches.Prefill(cache, slots).update(*update)
+
+
+def new_items(before: dict[Any, Any], after: dict[Any, Any]) -> tuple[tuple[Any, Any], ...]:
+    """Returns what a layer has stored in a dict that it was given."""
+    if before.keys() - after.keys():
+        raise Unfit("it removes an item from a dict that it is given")
+    return tuple((key, new) for key, new in after.items() if key not in before or before[key] is not new)
 
 
 def wanted_outputs() -> tuple[str, ...]:

@@ -16,10 +16,11 @@ from torch_mmops.transformers.replay import calls, effects
 from torch_mmops.transformers.replay.calls import Call
 from torch_mmops.transformers.replay.slots import Filling, Layout, Slot, Sort
 from torch_mmops.transformers.replay.traits import mixers_in
-from torch_mmops.transformers.sequences import attention, places
+from torch_mmops.transformers.sequences import attention, delta_rule, places
 
 _TOKENS, _BUCKET = 10, 13
 _OFFSETS = 0, 2, _TOKENS // 2, _TOKENS
+_TAKE_SEQUENCES = places.padded_columns, delta_rule.over_sequences
 
 
 class _WithoutRandomChoices(TorchDispatchMode):
@@ -78,12 +79,12 @@ def _prove(layer: nn.Module, call: Call) -> None:
     def without(*tensors: Tensor) -> Tensor:
         return hidden_states(_TOKENS, *map(partial(_without_filler, layout=layout), call.form.slots, tensors))
 
-    # The twin's attention must take `Sequences`, or offsets, as the layer's does.
+    # The twin's mixers must take `Sequences`, or offsets, as the layer's do.
     needed = [
         (of_twin, patch)
         for of_twin, own in zip(mixers_in(twin), mixers_in(layer), strict=True)
         for patch in patches_of(own)
-        if attention.REGISTRY in patch.calls or patch.recipe is places.padded_columns
+        if attention.REGISTRY in patch.calls or patch.recipe in _TAKE_SEQUENCES
     ]
     tensors = [_draw(slot, layout) for slot in call.form.slots]
     with probe.patched(needed), probe.WithoutNoise(), _WithoutRandomChoices():

@@ -176,11 +176,13 @@ class LayerGraphs(modules.Opaque):
         snapshot, state = self._present
         if bucket >= family.too_large:
             raise Unfit(NO_MEMORY)
+        recomputes = state.traits.recomputes
+        rehearses = bool(state.traits.delta_nets) and not family.recordings
         for _ in range(2):
             copy = self._copy or LayerCopy(layer, snapshot, self.buffers.lane)
             self._copy = None  # a failure may change it
             try:
-                recording = Recording(copy, call, wanted, bucket, self.buffers, state.traits.recomputes)
+                recording = Recording(copy, call, wanted, bucket, self.buffers, recomputes, rehearses)
                 if copy.has_changed() or not snapshot.holds(layer):
                     raise Unfit("it changes its own attributes")
                 self._copy = copy

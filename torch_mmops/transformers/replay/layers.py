@@ -18,7 +18,7 @@ from torch_mmops.transformers.replay import calls, capture, effects, fitness
 from torch_mmops.transformers.replay.calls import Call
 from torch_mmops.transformers.replay.graphs import FIRST_CALL, LayerGraphs, Routine
 from torch_mmops.transformers.replay.traits import Traits, mixers_in
-from torch_mmops.transformers.sequences import attention, caches
+from torch_mmops.transformers.sequences import attention, caches, delta_rule
 from torch_mmops.transformers.sequences.layout import Sequences
 
 KIND = "cuda_graphs"
@@ -64,6 +64,10 @@ def _replay(
         raise Routine(_FILLED)
     fitness.check_modes()
     traits, chain = graphs.check(layer, hidden), graphs.buffers.chain
+    for part in traits.delta_nets:
+        if caches.cache_in(kwargs) is not None:
+            raise Routine("its linear attention has a cache: pass `use_cache=False` if none is needed")
+        delta_rule.check_replay(part, hidden, kwargs.get(calls.MASK))
     if cache is not None and not all(caches.is_empty_at(cache, place) for place in traits.places_in_cache):
         raise Routine(_FILLED)
     call, rest = chain.read(traits.interface, args, kwargs)
@@ -82,7 +86,8 @@ def _check_checkpointing(traits: Traits, args: tuple[Any, ...], call: Call) -> N
         raise Unfit("checkpointing drops its cache: pass `use_cache=False`")
     if traits.is_reentrant and torch.is_grad_enabled():
         has_gradient = any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-        if not has_gradient or set(effects.wanted_outputs()) - {"hidden_states"}:
+        has_other_results = call.shared is not None or set(effects.wanted_outputs()) - {"hidden_states"}
+        if not has_gradient or has_other_results:
             raise Unfit("reentrant checkpointing withholds some gradients: set `use_reentrant=False`")
 
 

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from torch_mmops._calls import Input, Port, load
 from torch_mmops.transformers.core import source
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.layers import projections
-from torch_mmops.transformers.replay import calls, effects
+from torch_mmops.transformers.replay import calls, capture, effects
 from torch_mmops.transformers.replay.buffers import Buffers
 from torch_mmops.transformers.replay.calls import Call, Form
 from torch_mmops.transformers.replay.capture import Graph
@@ -51,6 +52,7 @@ class Recording:
         bucket: int,
         buffers: Buffers,
         recomputes: bool,
+        rehearses: bool,
     ) -> None:
         """Captures the layer.
 
@@ -61,6 +63,7 @@ class Recording:
             bucket: the size at which they run.
             buffers: of the layer's device.
             recomputes: whether backward computes again what forward would save, as under checkpointing.
+            rehearses: whether its kernels must run once before they are captured.
         """
         self.buffers, self.bucket, self.recomputes = buffers, bucket, recomputes
         lane, layout = buffers.lane, call.layout
@@ -75,22 +78,25 @@ class Recording:
         self.inputs = [each for each, _ in made]
         """One for each of a call's tensors, and perhaps one for the marks of filler, which is given none."""
         load(self.inputs, call.tensors, *layout.tokens)  # for whatever does run during a capture
+        run = partial(_run, copy.module, call.form, wanted, bucket)
+        if rehearses:
+            _rehearse(run, given, copy.weights)
         versions, holders = _versions(given + copy.weights), _holders(copy.weights)
 
-        run = partial(_run, copy.module, call.form, wanted, bucket)
         if recomputes and torch.is_grad_enabled():  # `running.py` restores the random state
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         self.slots: list[Slot] = []
         results: list[Tensor] = []
 
         def forward() -> Any:
-            out, updates, collected = run(*given)
+            out, updates, collected, shared = run(*given)
             form_of = partial(self._form_of, layout=layout, tensors=results)
-            return form_of(out), form_of(updates, is_cached=True), form_of(collected)
+            by_head = partial(form_of, is_cached=True)
+            return form_of(out), by_head(updates), form_of(collected), by_head(shared)
 
         self.graph, form = lane.capture(forward, buffers.pool)
         self.assemble = _assembler(form, count())
-        """Makes the layer's result, its cache's updates and its collected outputs from those ports."""
+        """Makes what `_run` returns from the graph's results."""
         if _versions(given + copy.weights) != versions:
             raise Unfit("it writes to its arguments, its weights or its buffers")
         self.held = [place for place, now in enumerate(_holders(copy.weights)) if now != holders[place]]
@@ -98,10 +104,9 @@ class Recording:
         self.is_random: bool | None = None
         """Whether backward must draw forward's random numbers again, once a replay has shown that."""
         roots = [get_gradient_edge(result) if result.requires_grad else None for result in results]
-        self.results = [  # a cache copies what it is given
-            slot.port(
-                lane.borrow(result), layout, bucket, is_lent=slot.sort is Sort.BY_HEAD and not any(roots)
-            )
+        may_lend = not any(roots) and call.shared is None  # a cache makes copies, and a dict does not
+        self.results = [
+            slot.port(lane.borrow(result), layout, bucket, is_lent=may_lend and slot.sort is Sort.BY_HEAD)
             for slot, result in zip(self.slots, results, strict=True)
         ]
         results.clear()  # so that the pool holds only what backward needs
@@ -117,7 +122,7 @@ class Recording:
         if is_cached and type(value) is Tensor and value.dim() == 4 and value.shape[::2] == tokens:
             slot = Slot(Sort.BY_HEAD, value.dtype, (value.shape[1],), (value.shape[3],))
         elif is_cached:
-            raise Unfit("what it gives its cache is not `[batch, heads, tokens, width]`")
+            raise Unfit("what it gives its cache or its dict is not `[batch, heads, tokens, width]`")
         elif type(value) is Tensor and value.shape[: len(tokens)] == tokens:
             slot = Slot(Sort.BY_TOKEN, value.dtype, after=tuple(value.shape[len(tokens) :]))
         elif type(value) is Tensor and value.shape[:1] == (math.prod(tokens),):
@@ -160,15 +165,28 @@ class Recording:
 
 
 def _run(layer: nn.Module, form: Form, wanted: tuple[str, ...], bucket: int, *tensors: Tensor) -> Any:
-    """Returns the layer's result, its cache's updates and its collected outputs."""
+    """Returns the layer's result, its cache's updates, its collected outputs and what it leaves in a dict."""
     cache = effects.CacheStandIn()
+    arguments = dict(calls.filled_in(form.arguments, iter(tensors), bucket, cache))
+    shared = next((value for value in arguments.values() if type(value) is dict), {})
+    before = dict(shared)
     with effects.collecting(wanted) as collected:
-        out = layer.forward(**dict(calls.filled_in(form.arguments, iter(tensors), bucket, cache)))
+        out = layer.forward(**arguments)
     return (
         out,
         tuple(cache.updates),
         tuple((name, tuple(found)) for name, found in collected.items() if found),
+        effects.new_items(before, shared),
     )
+
+
+def _rehearse(run: Callable[..., Any], given: list[Tensor], weights: list[Tensor]) -> None:
+    """Runs forward and backward outside a graph. Triton tunes a kernel at its first call, which syncs."""
+    with capture.for_a_capture():
+        if roots := [x for x in tree_leaves(run(*given)) if isinstance(x, Tensor) and x.requires_grad]:
+            leaves = [tensor for tensor in given + weights if tensor.requires_grad]
+            with torch.autocast(given[0].device.type, enabled=False):
+                torch.autograd.grad(roots, leaves, [*map(torch.zeros_like, roots)], allow_unused=True)
 
 
 def _assembler(form: Any, places: Iterator[int]) -> Callable[[Sequence[Tensor]], Any]:

@@ -30,11 +30,13 @@ def run(recording: Recording, call: Call, snapshot: Snapshot) -> Any:
         results = _apply((recording, call, snapshot), *call.tensors, *weights)
     else:
         results = _forward(recording, call.tensors, call.layout.tokens)
-    out, updates, collected = recording.assemble(results)
+    out, updates, collected, shared = recording.assemble(results)
     if updates:
         effects.fill(call.cache, call.mask, updates)
     if collected:
         effects.hand_over(collected)
+    if shared:
+        call.shared.update(shared)
     return out
 
 

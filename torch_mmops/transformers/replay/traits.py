@@ -5,24 +5,31 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from torch_mmops.transformers.core import modules
+from torch_mmops.transformers.core import modules, source
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.core.subclasses import is_in_force, parameters_of
 from torch_mmops.transformers.multimodal import tower_attention
-from torch_mmops.transformers.sequences import attention, places, recurrences
+from torch_mmops.transformers.replay import fitness
+from torch_mmops.transformers.sequences import attention, delta_rule, places, recurrences
+from torch_mmops.transformers.sequences.layout import FLASH_ARGUMENTS
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check"}
+# A model passes these on to its layers. They change with each batch, and our attention does not read them.
+_PASSING = frozenset({"num_items_in_batch", "labels", "shift_labels", "seq_idx", *FLASH_ARGUMENTS})
 
 
 class Interface(NamedTuple):
     """All that reading a call depends on, beside its arguments. The layers of a stack mostly share it."""
 
     parameters: tuple[str, ...]
+    unread: frozenset[str]
+    """The keywords that it may be given and does not use."""
     is_sdpa: bool
     is_causal: bool
     takes_offsets: bool
     """Whether its attention runs over all of a tower's images in one call."""
     numbers_columns: bool
+    has_delta_net: bool
 
 
 class Traits(NamedTuple):
@@ -31,22 +38,28 @@ class Traits(NamedTuple):
     recomputes: bool
     """Whether transformers would checkpoint it."""
     is_reentrant: bool
+    delta_nets: tuple[nn.Module, ...]
 
     @classmethod
     def of(cls, layer: Any) -> "Traits":
         """Raises `Unfit` if no call of the layer can be replayed."""
-        if not (parts := mixers_in(layer)) or not all(map(attention.is_attention, parts)):
-            raise Unfit("its linear attention or convolution goes by the lengths on the host")
+        parts = mixers_in(layer)
+        delta_nets = tuple(part for part in parts if is_in_force(part, delta_rule.over_sequences))
+        if not parts or not all(attention.is_attention(part) or part in delta_nets for part in parts):
+            raise Unfit("its convolution or recurrence goes by the lengths on the host")
         interface = Interface(
             tuple(parameters_of(layer)),
+            _PASSING.difference(parameters_of(layer), _names_in_users_code(layer)),
             is_sdpa=all(hasattr(part, "config") and attention.is_sdpa(part.config) for part in parts),
             is_causal=any(getattr(part, "is_causal", True) for part in parts),
             takes_offsets=all(is_in_force(part, tower_attention.in_one_call) for part in parts),
             numbers_columns=any(is_in_force(part, places.padded_columns) for part in parts),
+            has_delta_net=bool(delta_nets),
         )
         recomputes = bool(getattr(layer, "gradient_checkpointing", False) and layer.training)
         is_reentrant = recomputes and _checkpoint_options(layer).get("use_reentrant") is not False
-        return cls(interface, tuple(vars(part).get("layer_idx") for part in parts), recomputes, is_reentrant)
+        places_in_cache = tuple(vars(part).get("layer_idx") for part in parts)
+        return cls(interface, places_in_cache, recomputes, is_reentrant, delta_nets)
 
 
 def mixers_in(module: nn.Module) -> list[Any]:
@@ -60,6 +73,11 @@ def mixers_in(module: nn.Module) -> list[Any]:
         elif recurrences.takes_a_mask(part):
             found.append(part)
     return found
+
+
+def _names_in_users_code(layer: nn.Module) -> set[str]:
+    functions = (each for cls in set(map(type, layer.modules())) for each in fitness.users_functions(cls))
+    return {name for function in functions for name in source.names_in(function)}
 
 
 def _checkpoint_options(layer: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transformers.cache_utils import Cache
 
 import torch_mmops as mm
 from torch_mmops.transformers.core import counts, guards, modules, source
-from torch_mmops.transformers.core.patch import Method, Patch, recipe
+from torch_mmops.transformers.core.patch import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import by_name, parameters_of
 from torch_mmops.transformers.layers import lora
 from torch_mmops.transformers.sequences import caches, fla, recurrences
@@ -115,7 +115,27 @@ def _forward(stock: Method, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         named[first] = mm.masked_zero_rows(x[0], sequences.is_pad.to(x.device))[None]
     if cache_name:
         named[cache_name] = caches.RecurrentPrefill(named[cache_name], sequences)
-    return stock(module, **named | {"attention_mask": None, _KEYWORD: sequences})
+    named["attention_mask"] = None
+    if sequences.lengths is not None:
+        return stock(module, **named, **{_KEYWORD: sequences})
+    row = named[first].flatten(0, 1)[None]
+    named[first], sequences = fla.for_a_graph(row, sequences)
+    if not fla.serves(x):  # it is a twin, on the CPU
+        sequences = sequences._replace(lengths=sequences.offsets.diff().tolist())
+    out = stock(module, **named, **{_KEYWORD: sequences})
+    return out[:, : row.shape[1]].view(*x.shape[:2], -1)
+
+
+def check_replay(module: nn.Module, x: Tensor, mask: Any) -> None:
+    """Raises `Unfit` unless a graph, which knows no lengths and no pads, can run this call with no cache."""
+    if not fla.serves(x):
+        raise Unfit(f"its linear attention needs {fla.WANTED}, and a dtype other than float64")
+    if not isinstance(mask, Sequences):
+        raise Unfit("its linear attention is given stock's mask")
+    if len(mask.offsets) - 1 > fla.MOST_IN_A_GRAPH:
+        raise Unfit(f"its linear attention has more than {fla.MOST_IN_A_GRAPH} sequences")
+    if reason := _obstacle(module, mask.padding, None):
+        raise Unfit(reason)
 
 
 @recipe

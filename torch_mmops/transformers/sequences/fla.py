@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from packaging.version import Version
 from torch import Tensor
 
@@ -16,6 +17,8 @@ ACTIVATIONS = None, "silu", "swish"
 """Those that its convolution has."""
 
 _CHUNK = 64  # the tokens that both kernels take at a time
+MOST_IN_A_GRAPH = _CHUNK - 1
+"""The most sequences that `for_a_graph` takes."""
 
 
 @cache
@@ -38,12 +41,33 @@ def serves(x: Tensor) -> bool:
 
 def _layout(sequences: Sequences, device: torch.device) -> dict[str, Tensor]:
     """Returns the offsets, and each chunk's sequence and number. To list those, the library would sync."""
-    lengths = enumerate(sequences.lengths or ())
-    chunks = [(s, number) for s, length in lengths for number in range(-(-length // _CHUNK))]
-    return {
-        "cu_seqlens": sequences.offsets.to(device),
-        "chunk_indices": torch.tensor(chunks, dtype=torch.int32, device="cpu").to(device, non_blocking=True),
-    }
+    if (chunks := sequences.chunks) is None:
+        lengths = enumerate(sequences.lengths or ())
+        listed = [(s, number) for s, length in lengths for number in range(-(-length // _CHUNK))]
+        chunks = torch.tensor(listed, dtype=torch.int32, device="cpu").to(device, non_blocking=True)
+    return {"cu_seqlens": sequences.offsets.to(device), "chunk_indices": chunks}
+
+
+def for_a_graph(row: Tensor, sequences: Sequences) -> tuple[Tensor, Sequences]:
+    """Returns a row of `[1, T, width]` with a few more tokens, and sequences that cover all of it.
+
+    The kernels' grids follow the number of chunks, which a graph freezes. So the filler becomes a sequence,
+    and the new tokens are cut into as many more as it takes to bring that number to its upper bound.
+    """
+    tokens, spare = row.shape[1], len(sequences.offsets)
+    count = -(-tokens // _CHUNK) + spare
+    numbers = torch.arange(count, dtype=torch.int32, device=row.device)
+
+    def chunks_in(offsets: Tensor) -> Tensor:
+        return (offsets.diff() + (_CHUNK - 1)) // _CHUNK
+
+    offsets = F.pad(sequences.offsets, (0, 1), value=tokens)
+    missing, steps = count - chunks_in(offsets).sum(), numbers[1 : spare + 1]
+    offsets = torch.cat([offsets, tokens + steps.masked_fill(steps >= missing, spare)])
+    firsts = F.pad(chunks_in(offsets).cumsum(0, dtype=torch.int32), (1, 0))
+    owners = torch.searchsorted(firsts[1:], numbers, right=True, out_int32=True)
+    chunks = torch.stack([owners, numbers - firsts.index_select(0, owners)], 1)
+    return F.pad(row, (0, 0, 0, spare)), sequences._replace(offsets=offsets, chunks=chunks)
 
 
 def convolve(

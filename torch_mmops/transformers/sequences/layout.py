@@ -92,6 +92,8 @@ class Sequences(NamedTuple):
     """Whether the user asked for "eager" attention, which has a double backward."""
     columns: Tensor | None = None
     """`[tokens]`: each one's column in stock's batch, where neither `padding` nor the shape tells that."""
+    chunks: Tensor | None = None
+    """int32, `[chunks, 2]`: the sequence and number of each chunk of a delta net, if `lengths` is None."""
 
     @classmethod
     def of_lengths(cls, lengths: list[int], device: torch.device, **fields: Any) -> "Sequences":
