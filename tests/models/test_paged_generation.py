@@ -436,19 +436,33 @@ def test_a_users_code_sees_each_token_as_on_stock(role, graphs, rows_by_step):
     assert rows_by_step
 
 
-def test_a_model_that_a_processor_changes_goes_on_as_stock(graphs):
-    def steering(model):
-        def process(ids, scores):
-            if ids.shape[1] == 11:
-                model.model.layers[0].register_forward_hook(lambda layer, args, out: -out)
-            return scores
+class Steering(nn.Module):
+    """Hooks a layer when it first sees 11 tokens. Its `__call__` is torch's."""
 
-        return model.generate(
-            **prompts(graphs, 9, 4), max_new_tokens=6, logits_processor=[process], **EVERYTHING
-        )
+    def __init__(self, model):
+        super().__init__()
+        self.layers = [model.model.layers[0]]
 
+    def forward(self, ids, result):
+        if ids.shape[-1] == 11 and self.layers:
+            self.layers.pop().register_forward_hook(lambda layer, args, out: -out)
+        return result
+
+
+@pytest.mark.parametrize(
+    "given_as",
+    [
+        lambda steer: {"logits_processor": [lambda ids, scores: steer(ids, scores)]},
+        lambda steer: {"logits_processor": [steer]},
+        lambda steer: {"prefix_allowed_tokens_fn": lambda row, ids: steer(ids, [*range(96)])},
+        lambda steer: {"stopping_criteria": [StoppingCriteriaList([lambda ids, scores: steer(ids, False)])]},
+    ],
+    ids=["function", "module", "callback", "nested"],
+)
+def test_a_model_that_a_processor_changes_goes_on_as_stock(given_as, graphs):
+    inputs = prompts(graphs, 9, 4) | {"max_new_tokens": 6} | EVERYTHING
     stock, patched = pair(graphs)
-    assert_close(steering(patched).logits, steering(stock).logits)
+    assert_close(*(m.generate(**inputs, **given_as(Steering(m))).logits for m in (patched, stock)))
     assert taken(patched) == [None, "it was changed while it was generating"]
 
 

@@ -36,8 +36,17 @@ _PROCESSORS: dict[type, Any] = {
 
 
 def are_transformers_own(calls: Any) -> bool:
-    """Whether a list of processors, or of stopping criteria, runs only transformers' code."""
-    return all(guards.is_stock(type(each).__call__) for each in (calls, *calls))
+    """Whether a processor or a stopping rule, or a list of them, runs only transformers' code.
+
+    One of its own classes may hold other code, such as a `prefix_allowed_tokens_fn` or a guiding model.
+    """
+    if not (
+        guards.is_in(type(calls).__module__, ("transformers",)) and guards.is_stock(type(calls).__call__)
+    ):
+        return False
+    if isinstance(calls, list):
+        return all(map(are_transformers_own, calls))
+    return not any(map(callable, vars(calls).values()))
 
 
 @dataclass
