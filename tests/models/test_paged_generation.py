@@ -286,6 +286,11 @@ def test_samples_that_stock_gives_different_images_share_nothing(graphs):
     check(*models, batches.prompt(inputs), num_return_sequences=2, **SAMPLING, **EVERYTHING)
 
 
+def test_a_model_that_gives_its_new_tokens_a_type_of_their_own(graphs):
+    stock, inputs = every_type.build("paligemma", graphs)
+    check(*language_models.with_patch(stock.eval(), skip_padding=False), batches.prompt(inputs), **EVERYTHING)
+
+
 def test_an_assistant_drafts_what_stock_drafts(graphs):
     main = tiny_models.model("llava", graphs, text={"num_hidden_layers": 2}).eval()
     inputs = {name: x[1:] for name, x in batches.prompt(tiny_models.batch("llava", graphs)).items()}

@@ -20,6 +20,9 @@ from torch_mmops.transformers.sequences import caches
 ONE_TOKEN = "it makes one token, which needs no step"
 _PAGED_LAYERS = DynamicLayer, DynamicSlidingWindowLayer
 _MOST_TOKENS = 2**30  # in a row of pages
+_UPDATE = "_update_model_kwargs_for_generation"
+# All that PaliGemma's override of that method names.
+_SETS_TOKEN_TYPES = {"super", _UPDATE, "get", "token_type_ids", "torch", "cat", "new_ones", "shape"}
 
 
 class Call(NamedTuple):
@@ -56,12 +59,20 @@ class Arguments(NamedTuple):
         return formats, tuple(self.constants.items()), self.unread, self.cache, self.windows, settings
 
 
+def _only_sets_token_types(method: Any) -> bool:
+    """Whether it updates a step's arguments as its base does, but for a fixed type of each new token."""
+    return guards.is_stock(method) and source.names_in(method) == _SETS_TOKEN_TYPES
+
+
 def _check_methods(model: Any) -> None:
     """We take a step's arguments to follow from the last one's as transformers' own code has it."""
+    updates = (vars(holder)[_UPDATE] for holder in (model, *type(model).__mro__) if _UPDATE in vars(holder))
     methods = {
-        name: getattr(model, name).__func__ for name in ("_prefill", "_update_model_kwargs_for_generation")
+        "_prefill": model._prefill.__func__,
+        _UPDATE: next(method for method in updates if not _only_sets_token_types(method)),
+        "_sample": modules.own_class(model)._sample,
     }
-    for name, method in (methods | {"_sample": modules.own_class(model)._sample}).items():
+    for name, method in methods.items():
         if method is not getattr(GenerationMixin, name) or not guards.is_stock(method):
             raise Unfit(f"its {name} is not transformers' usual one")
     if not guards.is_stock(model.prepare_inputs_for_generation):

@@ -110,11 +110,25 @@ class StepCache(Cache):
         """Only the recurrent ones can be used."""
         if self.buffers is None or not (recurrent := self.buffers.states):
             raise Unfit("a step of its decoding looks into its cache")
-        return [recurrent.get(index) for index in range(len(recurrent) + len(self.windows))]
+        return [recurrent.get(index) for index in self._layer_indices()]
+
+    def _layer_indices(self) -> range:
+        recurrent = () if self.buffers is None else self.buffers.states
+        return range(max((*self.windows, *recurrent)) + 1)
+
+    # transformers' mask functions ask for these three.
 
     @property
     def is_sliding(self) -> list[bool]:
-        return [self.windows.get(index) is not None for index in range(max(self.windows) + 1)]
+        return [self.windows.get(index) is not None for index in self._layer_indices()]
+
+    @property
+    def is_linear(self) -> list[bool]:
+        return [index not in self.windows for index in self._layer_indices()]
+
+    @property
+    def is_dummy(self) -> list[bool]:
+        return [False for _ in self._layer_indices()]
 
     def __bool__(self) -> bool:
         return True
