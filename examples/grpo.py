@@ -93,6 +93,7 @@ def train(options: argparse.Namespace, is_patched: bool) -> Iterator[tuple[float
     """Yields each step's mean reward and seconds."""
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.checkpoint, padding_side="left")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     model: Any = AutoModelForCausalLM.from_pretrained(options.checkpoint, dtype=options.dtype)
     model = get_peft_model(
         model.to(options.device), LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")

@@ -222,7 +222,9 @@ def count_of_ones(completions, **_):
 
 @pytest.mark.slow
 def test_the_grpo_example(device, tmp_path, capsys):
-    for part in language_models.model(), tiny_tokenizer():
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = None  # as Llama's and Mistral's have none
+    for part in language_models.model(), tokenizer:
         part.save_pretrained(tmp_path)
     main = runpy.run_path(str(Path(__file__).parents[2] / "examples/grpo.py"))["main"]
     main.__globals__["reward"] = lambda answer: answer.count("1") / 8
@@ -230,6 +232,6 @@ def test_the_grpo_example(device, tmp_path, capsys):
         "--steps=10 --stock-steps=2 --max-new-tokens=4 --learning-rate=0.02 --dtype=float32 --group-size=16"
     )
     main([str(tmp_path), "--device", device, *sizes.split()])
-    _, *steps, speed = capsys.readouterr().out.splitlines()
+    _, *steps, speed = capsys.readouterr().out.partition("stock reward")[2].splitlines()  # DeepSpeed logs too
     rewards = [float(line.split()[1]) for line in steps]
     assert speed.endswith("x stock") and sum(rewards[-3:]) > 1.2 * sum(rewards[:3])
