@@ -742,6 +742,19 @@ def test_pages_grow_with_the_tokens_made_and_are_freed(graphs, monkeypatch):
     assert sum(count for _, count in made) == 2 * 64 * 2 and not any(slab() is not None for slab, _ in made)
 
 
+def test_the_logits_of_a_whole_prompt_are_freed_before_the_steps(graphs, monkeypatch):
+    """Some models make them all, such as Qwen's Omni."""
+    sizes, decode = [], running_ahead.decode
+
+    def noted(batch, logits, *others):
+        sizes.append(logits.untyped_storage().nbytes())
+        return decode(batch, logits, *others)
+
+    monkeypatch.setattr(running_ahead, "decode", noted)
+    check(*pair(graphs), prompts(graphs, 9, 4), logits_to_keep=0)
+    assert sizes == [2 * 96 * 4]
+
+
 @pytest.mark.caching_allocator
 def test_the_cache_goes_back_to_torchs_allocator(cuda):
     _, patched = pair(cuda)

@@ -45,8 +45,8 @@ def _prefill(
     """Returns the logits of each sequence's first token, and the batch, unless stock must go on with it."""
     ids, distinct, samples = prompts.Prompts.of(call.input_ids, kwargs)
     outputs = model._prefill(ids, call.generation_config, dict(distinct))
-    logits, cache, mask = outputs.logits[:, -1], kwargs[arguments.cache], distinct.get("attention_mask")
-    logits = logits.repeat_interleave(samples, 0) if samples > 1 else logits
+    logits = outputs.logits[:, -1].repeat_interleave(samples, 0)  # a view might keep every place's logits
+    cache, mask = kwargs[arguments.cache], distinct.get("attention_mask")
     if mask is None:
         mask = torch.ones(len(ids), cache.get_seq_length(), dtype=torch.bool, device=ids.device)
     is_whole = all(cache.layers[index].get_seq_length() == mask.shape[1] for index in runner.program.layouts)
