@@ -286,6 +286,11 @@ def test_samples_that_stock_gives_different_images_share_nothing(graphs):
     check(*models, batches.prompt(inputs), num_return_sequences=2, **SAMPLING, **EVERYTHING)
 
 
+def test_a_model_that_gives_its_new_tokens_a_type_of_their_own(graphs):
+    stock, inputs = every_type.build("paligemma", graphs)
+    check(*language_models.with_patch(stock.eval(), skip_padding=False), batches.prompt(inputs), **EVERYTHING)
+
+
 def test_an_assistant_drafts_what_stock_drafts(graphs):
     main = tiny_models.model("llava", graphs, text={"num_hidden_layers": 2}).eval()
     inputs = {name: x[1:] for name, x in batches.prompt(tiny_models.batch("llava", graphs)).items()}
@@ -436,19 +441,33 @@ def test_a_users_code_sees_each_token_as_on_stock(role, graphs, rows_by_step):
     assert rows_by_step
 
 
-def test_a_model_that_a_processor_changes_goes_on_as_stock(graphs):
-    def steering(model):
-        def process(ids, scores):
-            if ids.shape[1] == 11:
-                model.model.layers[0].register_forward_hook(lambda layer, args, out: -out)
-            return scores
+class Steering(nn.Module):
+    """Hooks a layer when it first sees 11 tokens. Its `__call__` is torch's."""
 
-        return model.generate(
-            **prompts(graphs, 9, 4), max_new_tokens=6, logits_processor=[process], **EVERYTHING
-        )
+    def __init__(self, model):
+        super().__init__()
+        self.layers = [model.model.layers[0]]
 
+    def forward(self, ids, result):
+        if ids.shape[-1] == 11 and self.layers:
+            self.layers.pop().register_forward_hook(lambda layer, args, out: -out)
+        return result
+
+
+@pytest.mark.parametrize(
+    "given_as",
+    [
+        lambda steer: {"logits_processor": [lambda ids, scores: steer(ids, scores)]},
+        lambda steer: {"logits_processor": [steer]},
+        lambda steer: {"prefix_allowed_tokens_fn": lambda row, ids: steer(ids, [*range(96)])},
+        lambda steer: {"stopping_criteria": [StoppingCriteriaList([lambda ids, scores: steer(ids, False)])]},
+    ],
+    ids=["function", "module", "callback", "nested"],
+)
+def test_a_model_that_a_processor_changes_goes_on_as_stock(given_as, graphs):
+    inputs = prompts(graphs, 9, 4) | {"max_new_tokens": 6} | EVERYTHING
     stock, patched = pair(graphs)
-    assert_close(steering(patched).logits, steering(stock).logits)
+    assert_close(*(m.generate(**inputs, **given_as(Steering(m))).logits for m in (patched, stock)))
     assert taken(patched) == [None, "it was changed while it was generating"]
 
 
@@ -721,6 +740,19 @@ def test_pages_grow_with_the_tokens_made_and_are_freed(graphs, monkeypatch):
     finally:
         gc.enable()
     assert sum(count for _, count in made) == 2 * 64 * 2 and not any(slab() is not None for slab, _ in made)
+
+
+def test_the_logits_of_a_whole_prompt_are_freed_before_the_steps(graphs, monkeypatch):
+    """Some models make them all, such as Qwen's Omni."""
+    sizes, decode = [], running_ahead.decode
+
+    def noted(batch, logits, *others):
+        sizes.append(logits.untyped_storage().nbytes())
+        return decode(batch, logits, *others)
+
+    monkeypatch.setattr(running_ahead, "decode", noted)
+    check(*pair(graphs), prompts(graphs, 9, 4), logits_to_keep=0)
+    assert sizes == [2 * 96 * 4]
 
 
 @pytest.mark.caching_allocator
