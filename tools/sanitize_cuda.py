@@ -21,7 +21,8 @@ TOOLS = {
     "racecheck": ONLY_OURS,
     "initcheck": [],  # it must see PyTorch's kernels too, which write our inputs and read our results
 }
-PYTEST = [sys.executable, "-m", "pytest", "-m", "cuda and not (caching_allocator or slow or large)"]
+MARKS = "cuda and not (caching_allocator or slow or large)"
+PYTEST = [sys.executable, "-m", "pytest"]
 # These reach the same kernels in other ways. gradcheck's many calls are slow under a sanitizer, and in a
 # model PyTorch reads rows that `grouped_mm` never wrote. Naming a file runs it all the same.
 LEFT_OUT = (
@@ -41,7 +42,8 @@ WITHOUT_FALSE_REPORTS = [
 
 def is_clean(sanitizer: str, tool: str, pytest_args: list[str]) -> bool:
     options = ["--target-processes", "all", "--error-exitcode", "1", "--show-backtrace", "device"]
-    command = [sanitizer, "--tool", tool, *options, *TOOLS[tool], *PYTEST, *pytest_args]
+    marks = MARKS + " and not no_racecheck" * (tool == "racecheck")
+    command = [sanitizer, "--tool", tool, *options, *TOOLS[tool], *PYTEST, "-m", marks, *pytest_args]
     command += WITHOUT_FALSE_REPORTS * (tool != "memcheck")
     env = os.environ | {"PYTHONUNBUFFERED": "1"}
     # The caching allocator would hide an overrun in its own blocks, and reuse memory that has been written.

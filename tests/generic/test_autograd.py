@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from helpers import assert_same_bits
-from table import each_differentiable, each_entry, each_in_place
+import torch_mmops as mm
+
+from helpers import OpNames, assert_same_bits
+from table import ENTRIES, each_differentiable, each_entry, each_in_place
 from table.entry import Maker, data_of, gradients, of_data, with_grad
 
 
@@ -131,3 +133,20 @@ def test_in_place_refuses_a_leaf_and_shared_memory(entry, device):
     args = [a[..., :1].expand(a.shape) if i in entry.writes else a for i, a in enumerate(args)]
     with pytest.raises(RuntimeError, match="share one memory location"):
         entry.run(args)
+
+
+FUSED = mm.varlen_attention, mm.layer_norm, mm.add_layer_norm, mm.add_rms_norm, mm.rms_norm, mm.lora_linear
+FUSED += mm.linear_log_probs, mm.linear_kl_div, mm.gated_activation, mm.gated_linear
+
+
+@pytest.mark.parametrize("entry", [entry for entry in ENTRIES if entry.function in FUSED], ids=str)
+def test_a_backward_is_fused(entry, device):
+    """Beside our own ops it calls only views, matrix products and the sum for a bias."""
+    args = with_grad(entry.sample(Maker(device, torch.bfloat16, row=(16,))))
+    outputs = entry.pure_data(*args)
+    seeds = [torch.ones_like(output) for output in outputs]
+    with OpNames() as seen:
+        torch.autograd.grad(outputs, data_of(args), seeds, allow_unused=True)
+    others = {name.removeprefix("aten::").split(".")[0] for name in seen.names if "mmops::" not in name}
+    assert len(others) < len(seen.names)
+    assert others <= {"view", "_unsafe_view", "t", "detach", "alias", "empty", "mm", "addmm", "sum"}

@@ -27,7 +27,11 @@ SHAPES = {
     "thin-many-groups": ([g % 37 == 36 for g in range(300)], 72, 8),
     "only-padding": ([0, 0], 64, 64),
 }
-each_shape = pytest.mark.parametrize("shape", SHAPES)
+# "many-groups" also gives each block several tiles, and "ragged" goes round the stages of shared memory.
+LARGE = "deep-and-wide", "one-hot", "more-tiles-than-sms", "many-shallow-tiles"
+each_shape = pytest.mark.parametrize(
+    "shape", [pytest.param(name, marks=[pytest.mark.no_racecheck] * (name in LARGE)) for name in SHAPES]
+)
 
 
 @pytest.fixture(params=["", "portable"], ids=["best", "portable"])
@@ -97,6 +101,7 @@ def test_activations(activation, shape, kernel):
     assert_as_near_as_stock([*sample(shape), activation])
 
 
+@pytest.mark.no_racecheck
 @pytest.mark.parametrize("choices", [1, 8, 11, 32, 33])
 @pytest.mark.parametrize("has_weights", [False, True])
 def test_choices_and_a_base(choices, has_weights, kernel):
