@@ -15,7 +15,7 @@ COUNTS = {
     "patched": {OLDEST: 85, NEWEST: 106},
     "no stock layer": {OLDEST: 76, NEWEST: 93},
     "merged": {OLDEST: 72, NEWEST: 88},
-    "skip_padding": {OLDEST: 62, NEWEST: 70},
+    "skip_padding": {OLDEST: 62, NEWEST: 72},
     "skip_logits": {OLDEST: 70, NEWEST: 85},
 }
 WITHOUT_IMAGES = {"evolla", "mistral4"}  # one reads proteins, and the other only text
@@ -26,7 +26,7 @@ FAMILIES = {
     "qwen3_5_moe": GRIDS | {"experts", "skip_padding"},
     "glm4v": GRIDS | {"skip_padding"},
     "glm4v_moe": GRIDS | {"experts", "skip_padding"},
-    "gemma4": LAYERS,
+    "gemma4": LAYERS | {"skip_padding"},
     "qwen2_5_omni_thinker": GRIDS | {"skip_padding"},
     "qwen3_omni_moe_thinker": GRIDS - {"mlp"} | {"experts", "skip_padding"},
     "llava_onevision": LAYERS | {"positions", "skip_padding"},

@@ -54,10 +54,13 @@ may_keep_its_padding = pytest.mark.filterwarnings("ignore:torch_mmops runs this 
 
 
 def models_of(name, device, **options):
-    model = lm.model(name, device, **MODELS[name])
-    if "logits_to_keep" in inspect.signature(model.model.forward).parameters:
-        pytest.skip("in this release the language model slices its masks, so the option is refused")
-    return with_patch(model, **options)
+    return with_patch(lm.model(name, device, **MODELS[name]), **options)
+
+
+def drops_columns(model):
+    """Whether its last layers compute only the columns of `logits_to_keep`."""
+    takes_it = "logits_to_keep" in inspect.signature(model.model.forward).parameters
+    return takes_it and model.config.num_kv_shared_layers > 0
 
 
 @each_model
@@ -84,7 +87,7 @@ def test_generating_past_the_window(name, device):
     torch.testing.assert_close(
         patched.generate(**inputs).logits, stock.generate(**inputs).logits, rtol=1e-3, atol=1e-4
     )
-    assert report(patched).calls["skip_padding"] == 1
+    assert report(patched).calls["skip_padding"] == (not drops_columns(stock))
 
 
 def packed(lengths, device):
@@ -142,6 +145,17 @@ def test_gemma_4_keeps_its_padding_for_those_who_would_see_one_row(cause):
         model.get_input_embeddings().register_forward_hook(lambda _, args, out: out + out[:, :1])
     assert not assert_same_step(*models, inputs)
     assert cause in reasons(models[1])
+
+
+@pytest.mark.parametrize("shared", [0, 2])
+def test_gemma_4_keeps_the_last_logits(shared):
+    stock, patched = with_patch(
+        lm.model("gemma4_text", **MODELS["gemma4_text"] | {"num_kv_shared_layers": shared})
+    )
+    for inputs in lm.batch("left", labels=None), packed([5, 1, 7], "cpu"):
+        ours, theirs = (model(**inputs, logits_to_keep=3).logits for model in (patched, stock))
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert ("only the columns" in reasons(patched)) == drops_columns(stock)
 
 
 def states_in(cache):

@@ -45,7 +45,7 @@ _PATTERNS = "_mmops_patterns"  # an attribute of a twin
 _ARGUMENTS = {
     *padding.BY_TOKEN,
     *("attention_mask", "position_ids", "past_key_values", "cache", "use_cache", "deepstack_visual_embeds"),
-    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", packing.KEPT),
 }
 _OUTPUTS = {
     *padding.OUTPUTS_BY_TOKEN,

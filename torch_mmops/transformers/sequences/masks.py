@@ -115,8 +115,9 @@ def deferred_in(mask: Any) -> list[Deferred]:
     return [part for part in _each(mask) if isinstance(part, Deferred)]
 
 
-def are_all_deferred(mask: Any) -> bool:
-    return all(isinstance(part, Deferred) for part in _each(mask))
+def are_all(mask: Any, sorts: type | tuple[type, ...]) -> bool:
+    """Whether each of a language model's masks is of one of these classes."""
+    return all(isinstance(part, sorts) for part in _each(mask))
 
 
 def with_each(mask: Any, function: Callable[[Deferred], Any]) -> Any:

@@ -13,6 +13,7 @@ from transformers import masking_utils
 from torch_mmops.transformers.core import counts, guards, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Guard, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
+from torch_mmops.transformers.core.subclasses import parameters_of
 from torch_mmops.transformers.sequences import attention, caches, masks, stacks, structure
 from torch_mmops.transformers.sequences.layout import Sequences
 from torch_mmops.transformers.sequences.stacks import Stack
@@ -20,6 +21,9 @@ from torch_mmops.transformers.sequences.stand_ins import StepMask
 
 KIND, NEEDED_BY = "positions", ("skip_padding", "generate")
 MASK_FUNCTIONS = *masks.SQUARE, masks.RECURRENT
+KEPT = "logits_to_keep"
+"""Gemma 4's language model takes this in later releases, and gives its last layers only those columns."""
+SLICED = f"its last layers compute only the columns of `{KEPT}`"
 # transformers cuts the chunks of packed samples by their position ids. Older releases cut them by the column.
 _CHUNKS_BY_POSITION = hasattr(masking_utils, "remap_positions_for_packed_sequence")
 
@@ -54,6 +58,7 @@ class Form(NamedTuple):
     settings: Settings
     is_causal: bool
     has_recurrence: bool
+    slices_its_masks: bool
 
     @classmethod
     def of(cls, model: Any) -> "Form":
@@ -62,7 +67,15 @@ class Form(NamedTuple):
         code = tuple(guard for layer in sorted(classes, key=repr) for guard in source.reach(layer).guards)
         is_causal = structure.makes_masks(model) and getattr(model.config, "is_causal", True)
         has_recurrence = not all(map(attention.is_attention, stack.mixers_in(model)))
-        return cls(stack, frozenset(classes), code, settings.of(model), is_causal, has_recurrence)
+        slices = KEPT in parameters_of(model)
+        return cls(stack, frozenset(classes), code, settings.of(model), is_causal, has_recurrence, slices)
+
+
+def _drops_columns(model: Any, kept: Any) -> bool:
+    """Whether stock may drop some. Gemma 4 does so before its layers that share keys, if it has any."""
+    keeps_all = type(kept) is int and kept == 0
+    has_such_layers = getattr(model.config, "num_kv_shared_layers", None) != 0
+    return not keeps_all and has_such_layers and KEPT in parameters_of(model)
 
 
 def obstacle_in_call(model: Any, kwargs: dict[str, Any]) -> str | None:
@@ -74,6 +87,8 @@ def obstacle_in_call(model: Any, kwargs: dict[str, Any]) -> str | None:
         return "it asks for `output_attentions`: leave that off"
     if kwargs.get("is_causal") not in (None, getattr(config, "is_causal", True)):
         return "it asks for another causality than its config has: set `is_causal` there"
+    if kwargs.get(KEPT) is not None and _drops_columns(model, kwargs[KEPT]):
+        return SLICED
     return None if attention.is_ordinary(config) else attention.REPLACED
 
 
@@ -119,6 +134,8 @@ def _forward(form: Form, stock: Method, model: Any, /, *args: Any, **kwargs: Any
             kwargs["attention_mask"] = _MaybePacked()
         elif caches.cache_in(kwargs) is None:  # with one, stock has no square mask either
             counts.record(model, KIND, reason)
+    if form.slices_its_masks and masks.are_all(kwargs.get("attention_mask"), (Sequences, _MaybePacked)):
+        kwargs[KEPT] = None  # given a number, even 0, stock would index our masks
     return stock(model, *args, **kwargs)
 
 

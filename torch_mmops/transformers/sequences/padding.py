@@ -39,7 +39,7 @@ def _forward(
     kwargs = by_name(model, args, kwargs)
     given = kwargs.get("attention_mask")
     deferred = masks.deferred_in(given)
-    mask = deferred[0].padding_mask if deferred and masks.are_all_deferred(given) else given
+    mask = deferred[0].padding_mask if deferred and masks.are_all(given, masks.Deferred) else given
     plan, ours = None, None
     try:
         if mask is None:
@@ -61,7 +61,8 @@ def _forward(
 
 def count_obstacle(model: Any, unfit: Unfit, mask: Any) -> None:
     """Counts a call that keeps its padding. It warns if the batch may be packed or padded."""
-    warns = str(unfit) != caches.DECODING and (mask is None or (isinstance(mask, Tensor) and len(mask) > 1))
+    loses_speed = str(unfit) not in (caches.DECODING, packing.SLICED)
+    warns = loses_speed and (mask is None or (isinstance(mask, Tensor) and len(mask) > 1))
     counts.record(model, KIND, str(unfit), warns=warns)
 
 

@@ -119,7 +119,7 @@ def _prove(model: nn.Module, decoder: str) -> Patch:
             twin(input_ids=ids, attention_mask=notes.attach(mask, plans.UNREAD), use_cache=False, **arguments)
         except (AttributeError, TypeError):
             raise Unfit("it makes its language model's masks itself, and reads them") from None
-        if not masks.are_all_deferred(given[-1]):
+        if not masks.are_all(given[-1], Deferred):
             raise Unfit("it makes its language model's masks itself, in a way that we do not know")
         return masks.deferred_in(given[-1])
 
