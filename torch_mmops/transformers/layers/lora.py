@@ -20,7 +20,7 @@ from torch_mmops.transformers.proof import probe, runner, stubs, twins
 KIND = "lora"
 SEVERAL = "it has several active adapters"
 VARIANT = "its adapter is a variant of LoRA, such as DoRA"
-NOT_PLAIN = "a part of it has a hook, is wrapped or sharded, or has a bias"
+NOT_PLAIN = "a part of it has a hook, is wrapped or sharded, or has a bias; or its scale is a tensor"
 OTHER_DTYPES = "its input and its weights have dtypes that our op does not take together"
 
 _WHAT = "a LoRA layer"
