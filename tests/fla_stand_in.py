@@ -34,6 +34,7 @@ def chunk_gated_delta_rule(q, k, v, g, beta, output_final_state, use_qk_l2norm_i
     places, factors = places_of(q.shape[1], **layout)
     q, k, v, g, beta = (x[0].transpose(0, 1) for x in (q, k, v, g.double(), beta[..., None]))
     q, k = (x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
+    q, k = (x.repeat_interleave(len(v) // len(k), 0) for x in (q, k))  # newer releases leave that to it
     back = torch.arange(len(places))[:, None] - torch.arange(len(places))
     logs = g.cumsum(1)[..., None] - g.cumsum(1)[:, None]
     decays = logs.where((back >= 0) & (back <= places[:, None]), -torch.inf).exp().float()

@@ -239,6 +239,18 @@ def test_wrapped_layers_keep_their_speed(wrapper, order, device, process_group):
     assert not any(left for kind, left in found.left.items() if kind != "cuda_graphs")
 
 
+@pytest.mark.caching_allocator
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
+def test_generating_with_trainable_tokens(is_tied, device):
+    """PEFT uploads their indices at each call, which no graph may hold."""
+    stock, patched = (with_trainable_tokens(is_tied)(lm.model(device=device)).eval() for _ in range(2))
+    patch(patched)
+    inputs = lm.batch("left", device, labels=None) | {"max_new_tokens": 5, "pad_token_id": lm.PAD}
+    for _ in range(2):
+        assert torch.equal(patched.generate(**inputs), stock.generate(**inputs))
+
+
 ZERO3 = """
     import sys, warnings
     sys.path.insert(0, {tests!r})

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache
 
-from torch_mmops.transformers.core import counts, notes, source
+from torch_mmops.transformers.core import counts, guards, notes, source
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.moe import ernie
 from torch_mmops.transformers.replay import slots
@@ -162,6 +162,12 @@ def _clear(chain: Callable[[], Chain | None], _: Any) -> None:
         alive._last = None
 
 
+def _is_a_plain_dict(value: Any) -> bool:
+    """transformers uses a `UserDict`, or a subclass of its own, since FSDP would copy a `dict`."""
+    is_stock = guards.is_in(type(value).__module__, ("collections", "transformers"))
+    return type(value) is dict or (isinstance(value, UserDict) and is_stock)
+
+
 class _Reader:
     def __init__(self, interface: Interface, layout: Layout, device: torch.device) -> None:
         self.interface, self.layout, self.device = interface, layout, device
@@ -186,7 +192,7 @@ class _Reader:
         if isinstance(value, Cache):
             self.cache = value
             return Cache
-        if type(value) in (dict, UserDict) and self.shared is None and value is arguments[name]:
+        if _is_a_plain_dict(value) and self.shared is None and value is arguments[name]:
             self.shared = value
             return Shared(tuple([(key, self._by_head(name, item)) for key, item in value.items()]))
         raise Unfit(f"its {name} is a {type(value).__name__}, which a graph cannot take")

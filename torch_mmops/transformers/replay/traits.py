@@ -14,8 +14,9 @@ from torch_mmops.transformers.sequences import attention, delta_rule, places, re
 from torch_mmops.transformers.sequences.layout import FLASH_ARGUMENTS
 
 _CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check"}
-# A model passes these on to its layers. They change with each batch, and our attention does not read them.
-_PASSING = frozenset({"num_items_in_batch", "labels", "shift_labels", "seq_idx", *FLASH_ARGUMENTS})
+# A model may pass these on to layers that have no use for them.
+_PASSING = {"num_items_in_batch", "labels", "shift_labels", "mm_token_type_ids", "output_hidden_states"}
+_OF_PACKED_SAMPLES = {"seq_idx", *FLASH_ARGUMENTS}  # in whose place our mixers read `Sequences`
 
 
 class Interface(NamedTuple):
@@ -49,7 +50,7 @@ class Traits(NamedTuple):
             raise Unfit("its convolution or recurrence goes by the lengths on the host")
         interface = Interface(
             tuple(parameters_of(layer)),
-            _PASSING.difference(parameters_of(layer), _names_in_users_code(layer)),
+            _unread_keywords(layer),
             is_sdpa=all(hasattr(part, "config") and attention.is_sdpa(part.config) for part in parts),
             is_causal=any(getattr(part, "is_causal", True) for part in parts),
             takes_offsets=all(is_in_force(part, tower_attention.in_one_call) for part in parts),
@@ -75,9 +76,12 @@ def mixers_in(module: nn.Module) -> list[Any]:
     return found
 
 
-def _names_in_users_code(layer: nn.Module) -> set[str]:
-    functions = (each for cls in set(map(type, layer.modules())) for each in fitness.users_functions(cls))
-    return {name for function in functions for name in source.names_in(function)}
+def _unread_keywords(layer: nn.Module) -> frozenset[str]:
+    """Returns those that no part takes by name, and that no code of the user's looks for."""
+    classes = set(map(type, layer.modules()))
+    taken = {name for cls in classes for name in source.method_parameters(modules.beneath(cls))}
+    sought = {name for cls in classes for f in fitness.users_functions(cls) for name in source.names_in(f)}
+    return frozenset(((_PASSING - taken) | _OF_PACKED_SAMPLES) - sought - {*parameters_of(layer)})
 
 
 def _checkpoint_options(layer: Any) -> dict[str, Any]:
