@@ -4,6 +4,7 @@ As the real ones do, they go by the list of chunks. A token that is not in exact
 """
 
 import sys
+import threading
 from types import SimpleNamespace
 
 import torch
@@ -50,4 +51,5 @@ def install(monkeypatch):
     for name in "fla.modules.causal_conv1d", "fla.ops.gated_delta_rule":
         monkeypatch.setitem(sys.modules, name, kernels)
     monkeypatch.setattr(fla, "_is_installed", lambda: True)
-    monkeypatch.setattr(fla, "serves", lambda x: True)
+    # As on a GPU, they do not serve a twin, whose probe has a thread of its own.
+    monkeypatch.setattr(fla, "serves", lambda x: threading.current_thread() is threading.main_thread())

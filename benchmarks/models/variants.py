@@ -57,7 +57,7 @@ def flash_attention(
 
 
 def build(name: str, variant: str) -> Any:
-    if variant == "stock":  # transformers looks for flash-linear-attention when it loads a model's code
+    if (name, variant) == (QWEN3_5, "stock"):  # transformers looks for fla when it loads a model's code
         assert sys.modules.setdefault("fla", None) is None  # type: ignore[arg-type]
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -9,7 +9,7 @@ import graph_stand_in
 import language_models as lm
 import pytest
 import torch
-from test_patterns import MODELS, assert_near, keep_stock_off_kernels, model_for_fla  # noqa: F401
+from test_patterns import MODELS, keep_stock_off_kernels, model_for_fla  # noqa: F401
 
 from torch_mmops.transformers import patch, report
 from torch_mmops.transformers.sequences import fla
@@ -94,15 +94,17 @@ def test_flash_linear_attention(checkpoints, model_for_fla, cuda, monkeypatch): 
     keep_stock_off_kernels(model_for_fla, monkeypatch)
     model_for_fla.config.use_cache = False
     stock, ours = with_graphs(model_for_fla)
+    eager = lm.with_patch(stock)[1]
     stock.float()
     if checkpoints:
         ours.gradient_checkpointing_enable()
     ours(**text([9, 4], cuda))
     for seed, lengths in enumerate(LENGTHS * 2):
         batch = text(lengths, cuda, seed=seed)
-        found, expected = (lm.step(model, batch) for model in (ours, stock))
-        for name in expected:
-            assert (found[name] - expected[name]).norm() < 0.08 * expected[name].norm(), (lengths, name)
+        found, eagers, expected = (lm.step(model, batch) for model in (ours, eager, stock))
+        for name, exact in expected.items():
+            rounding = 2 * (eagers[name] - exact).norm() + 0.03 * exact.norm()
+            assert (found[name] - exact).norm() < rounding, (lengths, name)
     assert calls(ours) == 4 * len(LENGTHS) and len(report(ours).fallbacks[KIND]) == 1
 
     embeds = torch.randn(2, 70, 64, device=cuda, dtype=torch.bfloat16)
