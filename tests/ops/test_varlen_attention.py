@@ -1,6 +1,7 @@
 """varlen_attention by each of its kernels, and the choice among them."""
 
 import contextlib
+import gc
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -436,6 +437,7 @@ def test_memory_is_linear_in_the_tokens(cuda, dtype, length):
     for tokens in 8192, 16384:
         tensors, longest = Kernel(cuda, None, dtype).draw(tokens, 4, 2, 64), length or tokens
         options = torch.arange(0, tokens + 1, longest, device=cuda), longest, True
+        gc.collect()  # or an earlier test's tensors might be freed during the call
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         with_gradients(mm.varlen_attention, tensors, options)
