@@ -7,7 +7,8 @@ writes in the same way, and is left out.
 With grouped heads, FlashAttention's backward sums the keys' gradients in rows that no sequence has, and we
 discard those sums. In its deterministic mode torch fills that memory first.
 
-On long rows `topk` reads scratch that it has not written, so a sort stands in for it.
+On long rows `topk` reads scratch that it has not written, so a sort stands in for it. A sum down long
+columns does so too, in the threads past its last column, and so runs on the CPU.
 """
 
 from functools import partial
@@ -42,6 +43,12 @@ def top_by_sorting(x, k, dim=-1, largest=True, sorted=True):
     return tuple(part.narrow(dim, 0, k).contiguous() for part in x.sort(dim, descending=largest))
 
 
+def long_sums_on_the_cpu(kernel, keys, x, *args, **options):
+    if x.dim() < 2 or x.numel() < 2**14:
+        return kernel.call_boxed(keys, x, *args, **options)
+    return x.cpu().sum(*args, **options).to(x.device)
+
+
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if "cudnn" not in item.name and "nothing_is_cast" not in item.name]
 
@@ -49,10 +56,8 @@ def pytest_collection_modifyitems(items):
 def pytest_configure():
     torch.backends.cuda.enable_cudnn_sdp(False)
     LIBRARY.impl(aten.topk.default, top_by_sorting, "CUDA")
-    flash = aten._flash_attention_backward.default
-    LIBRARY.impl(
-        flash, partial(on_filled_memory, torch.library.get_kernel(flash, "CUDA")), "CUDA", with_keyset=True
-    )
-    for op in PRODUCTS:
-        kernel = torch.library.get_kernel(op, "CUDA")
-        LIBRARY.impl(op, partial(in_float32, op, kernel), "CUDA", with_keyset=True)
+    wrappers = {op: partial(in_float32, op) for op in PRODUCTS}
+    wrappers[aten._flash_attention_backward.default] = on_filled_memory
+    wrappers[aten.sum.dim_IntList] = long_sums_on_the_cpu
+    for op, wrapper in wrappers.items():
+        LIBRARY.impl(op, partial(wrapper, torch.library.get_kernel(op, "CUDA")), "CUDA", with_keyset=True)
