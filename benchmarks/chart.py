@@ -32,8 +32,8 @@ VARIANTS = {
 }
 
 
-def draw_steps(record: dict[str, Any], path: Path) -> None:
-    shown = [result for result in record["cases"] if VARIANTS.keys() <= result["variants"].keys()]
+def draw_steps(results: list[dict[str, Any]], hardware: str, path: Path) -> None:
+    shown = [result for result in results if VARIANTS.keys() <= result["variants"].keys()]
     figure = Figure(figsize=(8, 1 + 0.35 * len(shown)), layout="constrained")
     axes = figure.subplots()
     for place, (variant, (label, color)) in enumerate(VARIANTS.items()):
@@ -46,7 +46,7 @@ def draw_steps(record: dict[str, Any], path: Path) -> None:
     axes.set_yticks(range(len(shown)), [f"{result['model']}, {result['job']}" for result in shown])
     axes.set(
         ylim=(len(shown) - 0.4, -0.6),
-        xlabel=f"speed of a whole step over stock's, on an {record['hardware']}",
+        xlabel=f"speed of a whole step over stock's, on an {hardware}",
     )
     _save(figure, path)
 

@@ -27,6 +27,7 @@ from torch_mmops.transformers.generation.arguments import ONE_TOKEN
 
 FEW, MORE, STOCK_MORE = 8, 256, 16  # new tokens. Stock's time does not depend on their number, and is long.
 MOST_MS = {QWEN3: {1: 1.6, 8: 2.0, 64: 3.4}, QWEN3_8B: {4: 6.0}, QWEN3_MOE: {1: 1.2}}
+ON_AN_H200 = 0.8  # of those times, since its memory is faster
 MOST_UNFUSED_MS = {(QWEN3, 1): 3.0, (QWEN3, 8): 3.3, (QWEN3, 64): 5.0}
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1}
 AT_RANDOM = {"do_sample": True, "temperature": 100.0, "top_k": 0}
@@ -102,7 +103,8 @@ def greedy(name: str, model: Any, rows: int, has_peers: bool) -> dict[str, Any]:
     ms["ours"] = ms_a_token(model, prompts)
     check_near((second_logits(model, prompts, first),), (expected,), 0.15)
     assert not (reasons := patching.report(model).fallbacks["generate"]).keys() - {ONE_TOKEN}, reasons
-    bars[f"{MOST_MS[name][rows]} ms"] = ms["ours"] <= MOST_MS[name][rows]
+    most = MOST_MS[name][rows] * (ON_AN_H200 if "H200" in report.hardware("cuda") else 1)
+    bars[f"{most:.3g} ms"] = ms["ours"] <= most
     bars[f"{MOST_CAPTURE_SECONDS} s to capture"] = capture <= MOST_CAPTURE_SECONDS
     return result(f"{name}, batch {rows}", ms, bars, capture_s=capture)
 

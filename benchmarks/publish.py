@@ -25,6 +25,11 @@ def markdown(header: str, rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in [columns, ["---"] * len(columns), *rows])
 
 
+def card_of(record: dict[str, Any]) -> str:
+    """Returns the GPU's short name, such as "H100"."""
+    return record["hardware"].split()[1]
+
+
 def spread(values: list[float], form: str = "{:.2f}") -> str:
     ends = [min(values), max(values)] if values else []
     return " to ".join(dict.fromkeys(map(form.format, ends)))
@@ -54,7 +59,8 @@ def family(name: str) -> str:
             ]
         )
     rows.append(["geometric mean", *[""] * 3, f"{gpu['mean_speedup']:.2f}", "", f"{cpu['mean_speedup']:.2f}"])
-    return markdown("case | MB | call, µs | of copy | x eager | x Inductor | CPU, x eager", rows)
+    columns = "MB | call, µs | of copy | x eager | x Inductor | CPU, x eager"
+    return markdown(f"case, on an {card_of(gpu)} | {columns}", rows)
 
 
 def family_by_op(name: str) -> str:
@@ -72,12 +78,18 @@ def family_by_op(name: str) -> str:
         ]
         for op, cases in by_op.items()
     ]
-    return markdown("op | cases | of copy | x eager | x Inductor | CPU, x eager", rows)
+    columns = "cases | of copy | x eager | x Inductor | CPU, x eager"
+    return markdown(f"op, on an {card_of(load(f'{name}-cuda'))} | {columns}", rows)
 
 
 def time_of(variant: Result) -> str:
     """A star marks a peer whose record is from another run than stock's and ours."""
     return f"{variant['ms']:.1f}" + "\\*" * variant.get("is_apart", False)
+
+
+def mark_of(result: Result) -> str:
+    """A dagger marks a row from another card than the rest of its record."""
+    return "†" * ("hardware" in result)
 
 
 def steps() -> str:
@@ -88,7 +100,7 @@ def steps() -> str:
         stock, ours = variants["stock"], variants["ours"]
         rows.append(
             [
-                result["model"],
+                result["model"] + mark_of(result),
                 result["job"],
                 *(time_of(variants[name]) if name in variants else "" for name in timed),
                 f"{ours['speedup']:.2f}x",
@@ -102,7 +114,7 @@ def steps() -> str:
 def steps_in_full() -> str:
     rows = [
         [
-            result["name"],
+            result["name"] + mark_of(result),
             VARIANTS[name],
             time_of(variant),
             f"{variant['new_shapes_ms']:.1f}",
@@ -306,10 +318,12 @@ def main() -> None:
     marked_table = re.compile(r"(<!-- table: (\w+) -->\n)\n?(?:\|.*\n)*\n?")
     for page in DOCS / "performance.md", report.RESULTS / "README.md":
         page.write_text(marked_table.sub(lambda match: f"{match[1]}\n{tables[match[2]]}\n", page.read_text()))
-    records = [load(f"{name}-cuda") for name in RECORDED]
+    card, models = card_of(load("routing-cuda")), load("models-cuda")
+    records = [record for name in RECORDED if card_of(record := load(f"{name}-cuda")) == card]
     results = {result["name"]: result for record in records for result in record["cases"]}
-    chart.draw_ops(results, records[0]["hardware"], DOCS / "speed.svg")
-    chart.draw_steps(load("models-cuda"), DOCS / "steps.svg")
+    chart.draw_ops(results, card, DOCS / "speed.svg")
+    cards = {card_of(models | result) for result in models["cases"]}
+    chart.draw_steps(models["cases"], " or an ".join(sorted(cards)), DOCS / "steps.svg")
 
 
 if __name__ == "__main__":
