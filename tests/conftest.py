@@ -84,3 +84,10 @@ def graphs(device, monkeypatch):
 
     with graph_stand_in.installed(monkeypatch) if device == "cpu" else contextlib.nullcontext():
         yield device
+
+
+@pytest.fixture
+def model_for_fla(cuda):
+    import patterned_models  # it imports transformers
+
+    return patterned_models.model_for_fla(cuda)

@@ -4,6 +4,7 @@ import copy
 import random
 
 import language_models
+import pytest
 import torch
 
 from torch_mmops.transformers import patch
@@ -13,6 +14,7 @@ from torch_mmops.transformers.replay import layers
 import batches
 
 KIND = layers.KIND
+eagerly = pytest.mark.filterwarnings("ignore:torch_mmops runs this call without")
 
 
 def with_graphs(stock, **options):

@@ -11,11 +11,11 @@ import pytest
 import torch
 import transformers
 from language_models import assert_same_step, reasons, with_patch
+from patterned_models import MODELS, keep_stock_off_kernels
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from torch_mmops.transformers import patch, report
-from torch_mmops.transformers.core import source
 from torch_mmops.transformers.proof import runner
 from torch_mmops.transformers.sequences import fla, plans
 
@@ -23,31 +23,6 @@ import every_type
 import tiny_models
 from helpers import OpNames, count_syncs
 
-LINEAR = {
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 8,
-    "linear_num_key_heads": 2,
-    "linear_num_value_heads": 4,
-}
-GEMMA_WITH_SHARED_KEYS = {
-    **{"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"] * 2},
-    **{"num_hidden_layers": 4, "num_kv_shared_layers": 2, "initializer_range": 0.05},
-    **{"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 96},
-}
-MODELS = {
-    "mistral": {"sliding_window": 3},
-    "cohere2": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-    "gemma3_text": {"sliding_window": 3, "layer_types": ["sliding_attention", "full_attention"]},
-    "llama4_text": {
-        **{"attention_chunk_size": 3, "no_rope_layers": [1, 0], "floor_scale": 2, "attn_scale": 1.0},
-        **{"intermediate_size_mlp": 32, "num_local_experts": 2},
-    },
-    "gemma4_text": GEMMA_WITH_SHARED_KEYS | {"global_head_dim": 32},
-    "gemma3n_text": GEMMA_WITH_SHARED_KEYS
-    | {"activation_sparsity_pattern": [0.5, 0.0, 0.0, 0.0], "laurel_rank": 8},
-    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], **LINEAR},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-}
 RECURRENT = "qwen3_5_text", "lfm2"
 each_model = pytest.mark.parametrize("name", MODELS)
 may_keep_its_padding = pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
@@ -224,24 +199,6 @@ def test_an_adapter_may_give_a_delta_net_a_state_in_the_pads(adapter):
     models = with_patch(stock)
     assert assert_same_step(*models, lm.batch("left") | {"use_cache": False})
     assert ("a bias" in reasons(models[1])) == (adapter == "Beft")
-
-
-@pytest.fixture
-def model_for_fla(cuda):
-    """It has Qwen3.5's heads. The library tunes its kernels for each shape of head and each dtype."""
-    if not fla.is_installed():
-        pytest.skip(f"needs {fla.WANTED}")
-    model = lm.model("qwen3_5_text", cuda, layer_types=MODELS["qwen3_5_text"]["layer_types"]).bfloat16()
-    mixer = model.model.layers[0].linear_attn
-    torch.nn.init.uniform_(mixer.A_log, -6, 0)  # a state that lasts
-    torch.nn.init.normal_(mixer.conv1d.weight, std=2)
-    return model
-
-
-def keep_stock_off_kernels(model, monkeypatch):
-    code = sys.modules[type(model).__module__]
-    for name in "torch_chunk_gated_delta_rule", "causal_conv1d_fn":
-        monkeypatch.setattr(code, name, source.innermost(getattr(code, name)))
 
 
 def assert_near(ours, theirs):

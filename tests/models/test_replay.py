@@ -25,10 +25,21 @@ from torch_mmops.transformers.replay import graphs as layer_graphs
 import batches
 import tiny_models
 from helpers import run_python
-from replayed import KIND, calls, chats, reasons, recordings, same_step, text, warm, with_graphs, with_lora
+from replayed import (
+    KIND,
+    calls,
+    chats,
+    eagerly,
+    reasons,
+    recordings,
+    same_step,
+    text,
+    warm,
+    with_graphs,
+    with_lora,
+)
 
 pytestmark = pytest.mark.caching_allocator
-eagerly = pytest.mark.filterwarnings("ignore:torch_mmops runs this call without")
 
 
 def tiny(name, device, **options):

@@ -1,6 +1,5 @@
 """`cuda_graphs` on layers that have linear attention, or that share their keys and values, against stock."""
 
-import copy
 import random
 from itertools import accumulate
 
@@ -9,17 +8,16 @@ import graph_stand_in
 import language_models as lm
 import pytest
 import torch
-from test_patterns import MODELS, keep_stock_off_kernels, model_for_fla  # noqa: F401
+from patterned_models import MODELS, keep_stock_off_kernels
 
-from torch_mmops.transformers import patch, report
+from torch_mmops.transformers import report
 from torch_mmops.transformers.sequences import fla
 from torch_mmops.transformers.sequences.layout import Sequences
 
 import tiny_models
-from replayed import KIND, calls, reasons, same_step, text, with_graphs, with_lora
+from replayed import KIND, calls, eagerly, reasons, same_step, text, with_graphs, with_lora
 
 pytestmark = pytest.mark.caching_allocator
-eagerly = pytest.mark.filterwarnings("ignore:torch_mmops runs this call")
 LENGTHS = [9, 4], [3, 10], [64, 1, 65, 2], [63, 64, 5, 70], [70], [66], [20, 20]
 
 
@@ -89,7 +87,7 @@ def test_linear_attention_needs_its_kernels(graphs, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_flash_linear_attention(checkpoints, model_for_fla, cuda, monkeypatch):  # noqa: F811
+def test_flash_linear_attention(checkpoints, model_for_fla, cuda, monkeypatch):
     """The oracle is stock's plain PyTorch in float32. Two forwards come before the first backward."""
     keep_stock_off_kernels(model_for_fla, monkeypatch)
     model_for_fla.config.use_cache = False
@@ -180,8 +178,7 @@ def test_a_keyword_that_a_users_layer_reads_reaches_its_graph(graphs):
             return out + hidden_states * kwargs.get("num_items_in_batch", 1)
 
     stock.model.layers[0].__class__ = Layer
-    ours = copy.deepcopy(stock)
-    patch(ours, skip_padding=True, cuda_graphs=True)
+    stock, ours = with_graphs(stock)
     for count, replays in (3, 0), (5, 2), (7, 2):
         batch = text([9, 4], graphs) | {
             "num_items_in_batch": torch.tensor(count, device=graphs),

@@ -12,11 +12,10 @@ from torch_mmops.transformers.replay import fitness
 import every_type
 import tiny_models
 from every_type import survey
-from replayed import KIND, calls, chats, reasons, same_step, text, with_graphs, with_lora
+from replayed import KIND, calls, chats, eagerly, reasons, same_step, text, with_graphs, with_lora
 from trainers import assert_same_runs, settings, tiny_tokenizer
 
 pytestmark = pytest.mark.caching_allocator
-eagerly = pytest.mark.filterwarnings("ignore:torch_mmops runs this call without")
 
 
 def losses(model, name, device, steps, dtype, scaler=None):
