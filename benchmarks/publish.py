@@ -35,16 +35,10 @@ def spread(values: list[float], form: str = "{:.2f}") -> str:
     return " to ".join(dict.fromkeys(map(form.format, ends)))
 
 
-def on_both(name: str) -> list[tuple[Result, Result]]:
-    """Returns each case that has a record on the GPU, beside its record on the CPU."""
-    on_cpu = {result["name"]: result for result in load(f"{name}-cpu")["cases"]}
-    return [(result, on_cpu[result["name"]]) for result in load(f"{name}-cuda")["cases"]]
-
-
 def family(name: str) -> str:
     gpu, cpu = load(f"{name}-cuda"), load(f"{name}-cpu")
     rows = []
-    for result, on_cpu in on_both(name):
+    for result, on_cpu in zip(gpu["cases"], cpu["cases"], strict=True):
         megabytes, call, inductor = result["megabytes"], result["call_us"], result["inductor_us"]
         is_small, replayed = megabytes < HOST_BOUND_MEGABYTES, result.get("replayed_speedup")
         rows.append(
@@ -64,8 +58,9 @@ def family(name: str) -> str:
 
 
 def family_by_op(name: str) -> str:
+    gpu, cpu = load(f"{name}-cuda"), load(f"{name}-cpu")
     by_op: dict[str, list[Result]] = {}
-    for result, on_cpu in on_both(name):
+    for result, on_cpu in zip(gpu["cases"], cpu["cases"], strict=True):
         by_op.setdefault(result["name"].split()[0].strip(","), []).append(result | {"cpu": on_cpu["speedup"]})
     rows = [
         [
@@ -79,7 +74,7 @@ def family_by_op(name: str) -> str:
         for op, cases in by_op.items()
     ]
     columns = "cases | of copy | x eager | x Inductor | CPU, x eager"
-    return markdown(f"op, on an {card_of(load(f'{name}-cuda'))} | {columns}", rows)
+    return markdown(f"op, on an {card_of(gpu)} | {columns}", rows)
 
 
 def time_of(variant: Result) -> str:
