@@ -91,7 +91,7 @@ def test_a_small_compiled_step_is_left_to_the_compiler(tokens, has_grad, has_our
     )
     with torch.set_grad_enabled(has_grad):
         torch.testing.assert_close(layer(x, tables), stock.layers[0](x, tables), atol=1e-4, rtol=1e-4)
-    assert [f"mmops.{op}" in graphs[0] for op in ("rms_norm", "rotary", "gated_activation")] == [
+    assert [f"mmops.{op}" in graphs[0] for op in ("rms_norm", "_norm_rotary", "gated_activation")] == [
         has_our_ops
     ] * 3
 

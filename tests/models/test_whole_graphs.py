@@ -11,6 +11,7 @@ import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 
+import torch_mmops as mm
 from torch_mmops.transformers import patch
 from torch_mmops.transformers.multimodal import pieces
 
@@ -94,7 +95,8 @@ def assert_has_our_ops(name, code):
     positions = ["patch_positions", "frame_offsets", "varlen_attention", "mrope_positions"] * (
         name in GRIDDED
     )
-    for op in "rms_norm", "rotary", *positions, *["grouped_mlp"] * (name in MOE):
+    rotary = "_norm_rotary" if name.startswith(("qwen3", "gemma3")) else "rotary"
+    for op in "rms_norm", "add_rms_norm", rotary, *positions, *["grouped_mlp"] * (name in MOE):
         assert f"mmops.{op}" in code
 
 
@@ -155,6 +157,78 @@ def test_exports_one_program_for_any_images(name, device):
         for batch in prompts:
             expected = Prefill(stock)(in_float32(batch))
             assert_agree([module(batch)], [expected], device, batch["attention_mask"])
+
+
+@pytest.fixture(params=NAMES)
+def for_inductor(request, device):
+    """The name of a model. Inductor takes about a minute for each, so the CPU has one unless all are asked for."""
+    if device == "cpu" and request.param != "qwen3_vl" and not request.config.getoption("--large"):
+        pytest.skip("slow to compile: pass --large")
+    return request.param
+
+
+def test_trains_under_inductor(for_inductor, device):
+    stock, patched = (model.train() for model in models(for_inductor, device, **BOTH))
+    call, _ = compiled_whole(patched, "inductor")
+    for rows in ROWS:
+        batch = batch_of(for_inductor, rows, device) | {"use_cache": False}
+        ours, loss = call(**batch).loss, stock(**in_float32(batch)).loss
+        assert_agree(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss), device)
+
+
+@torch.no_grad()
+def test_a_program_runs_under_aot_inductor(for_inductor, device, tmp_path):
+    stock, patched = models(for_inductor, device)
+    prompts = [prompt(batch_of(for_inductor, rows, device)) for rows in ROWS]
+    program, path = exported(patched, prompts[0]), str(tmp_path / "prefill.pt2")
+    run = torch._inductor.aoti_load_package(
+        torch._inductor.aoti_compile_and_package(program, package_path=path)
+    )
+    for batch in prompts:
+        assert_agree([run(batch)], [Prefill(stock)(in_float32(batch))], device, batch["attention_mask"])
+
+
+def code_and_logits(tool, model, batch):
+    if tool == "export":
+        program = exported(model, batch)
+        return program.graph_module.code, program.module()(batch)
+    call, counter = compiled_whole(Prefill(model))
+    logits = call(batch=batch)
+    return counter.graphs[-1].code, logits
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("is_hooked", [False, True])
+@pytest.mark.parametrize("tool", ["compile", "export"])
+def test_a_graph_has_the_fusions_that_skip_no_hook(tool, is_hooked, device):
+    stock, patched = both = models("qwen3_vl", device)
+    for model in both if is_hooked else ():
+        layer, blocks = model.get_decoder().layers[0], model.model.visual.blocks
+        for part in layer.post_attention_layernorm, layer.self_attn.k_norm, *(b.mlp.act_fn for b in blocks):
+            part.register_forward_hook(lambda _, args, out: out + 1)
+    batch = prompt(batch_of("qwen3_vl", ROWS[0], device))
+    code, logits = code_and_logits(tool, patched, batch)
+    assert_agree([logits], [Prefill(stock)(in_float32(batch))], device, batch["attention_mask"])
+    fused = ["add_rms_norm", "_norm_rotary", *["_gelu_projection"] * (device == "cuda")]
+    assert [f"mmops.{op}" in code for op in fused] == [not is_hooked] * len(fused)
+
+
+def test_a_program_that_was_exported_without_gradients_trains_and_decomposes(device):
+    stock, patched = models("qwen3_vl", device)
+    batch = prompt(batch_of("qwen3_vl", ROWS[0], device))
+    with torch.no_grad():
+        program = exported(patched, batch)
+    plain = program.run_decompositions(mm.decompositions())
+    assert "mmops" not in plain.graph_module.code
+
+    def gradients(module, batch):
+        loss = module(batch)[batch["attention_mask"].bool()].float().square().mean()
+        named = dict(sorted(module.named_parameters(remove_duplicate=False)))
+        return [loss, *torch.autograd.grad(loss, [*named.values()], materialize_grads=True)]
+
+    expected = gradients(Prefill(stock), in_float32(batch))
+    for each in program, plain:
+        assert_agree(gradients(each.module(), batch), expected, device)
 
 
 def test_a_program_loads_in_a_process_without_transformers(tmp_path):

@@ -209,6 +209,27 @@ def test_projections_follow_autocast(name, device):
         assert got.dtype == want.dtype and (got - want).norm() < 0.02 * want.norm()
 
 
+@pytest.mark.parametrize("terms", [64, 1025])
+def test_a_gelu_is_an_epilogue_if_nothing_needs_its_input(terms, cuda):
+    """cuBLAS may lose the last of the longer sum's terms."""
+    fusion = FUSIONS["gelu_tanh"]
+    x, weight, bias = (
+        torch.randn(s, device=cuda).bfloat16() / 4 for s in ((2, 9, terms), (40, terms), (40,))
+    )
+    with OpNames() as seen:
+        out = fusion.ours(x, weight, bias)
+    assert ("aten::_addmm_activation" in seen.names) == (terms == 64)
+    expected = fusion.steps(x.float(), weight.float(), bias.float())
+    for got in out, torch.vmap(fusion.ours, (0, None, None))(x, weight, bias):
+        torch.testing.assert_close(got.float(), expected, rtol=0.02, atol=0.03)
+
+    def outer_gradient(function):
+        inner = lambda scale, x: (scale * function(x, weight, bias)).sum()  # noqa: E731
+        return torch.func.grad(lambda x: torch.func.grad(inner)(x.new_ones(()), x))(x)
+
+    torch.testing.assert_close(*map(outer_gradient, (fusion.ours, fusion.steps)), rtol=0.02, atol=0.05)
+
+
 def test_the_turned_parts_keep_no_memory_of_the_projection(device):
     qkv, cos, sin = draw(FUSIONS["split_rotary"], device, 5, 16)
     parts = FUSIONS["split_rotary"].ours(qkv.requires_grad_(), cos, sin)

@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import torch_mmops as mm
@@ -81,6 +82,27 @@ def test_each_choice_of_gradients(rank, device):
         for tensor, is_wanted in zip((args[0], *args[3:]), wanted, strict=True):
             tensor.requires_grad_(is_wanted)
         check(args, 0.5)
+
+
+@pytest.mark.parametrize("rank", [8, 3])
+@pytest.mark.parametrize("wanted", [(3, 4), (4,), (0,), (0, 1, 3)], ids=str)
+def test_only_the_wanted_gradients_are_computed(wanted, rank, device):
+    args = [arg.requires_grad_(i in wanted) for i, arg in enumerate(operands(device, 40, 72, 24, rank))]
+    out, filled, products = lora(*args, SCALE, 0.0), [], []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            results = op(*args, **(kwargs or {}))
+            if op.name() == "mmops::_low_rank_backward":
+                filled.extend(gradient.numel() > 0 for gradient in results)
+            elif "mm" in op.name():
+                products.append(op)
+            return results
+
+    with Watch():
+        out.backward(torch.ones_like(out))
+    assert filled == [i in wanted for i in (0, 3, 4)]
+    assert len(products) == (0 in wanted) + (1 in wanted)
 
 
 @pytest.mark.parametrize("layout", [None, "offset", "padded", "transposed"])

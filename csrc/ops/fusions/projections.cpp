@@ -2,7 +2,7 @@
 //
 // _projections applies several layers to one input. Each product of its backward adds into the input's
 // gradient, where autograd would add them up afterwards. _gelu_projection is a layer and its GELU, whose
-// backward sums the bias's gradient as it goes.
+// backward sums the bias's gradient as it goes. If there is to be no backward, the GELU may be an epilogue.
 #include "ops/core/precompiled.h"
 
 #include <ATen/ops/gelu.h>
@@ -120,6 +120,8 @@ Tensors gelu_gradients_of(const Backward& b) {
 
 Tensor gelu_projection(In x, In weight, In bias, bool is_tanh) {
   check_layer({"_gelu_projection", {"x", x}}, x, weight, bias);
+  if (is_tanh)
+    if (std::optional<Tensor> out = product_with_gelu(x, weight.t(), bias)) return *std::move(out);
   Tensor projected;
   const auto compute = [&] { return at::gelu(projected = project(x, weight, bias), approximation(is_tanh)); };
   History history{"MmopsGeluProjectionBackward", {x, weight, bias}};

@@ -3,6 +3,7 @@
 #include "ops/layers/dense_product.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/_addmm_activation.h>
 #include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/mm.h>
@@ -120,6 +121,18 @@ Tensor plus_product(Tensor sum, In a, In b) {
     return product_in_aten(a, b, as_matrix(sum));
   add_product(as_matrix(sum), as_matrix(a), b);
   return sum;
+}
+
+std::optional<Tensor> product_with_gelu(In a, In b, In bias) {
+  // Under `torch.func`, an outer transform may differentiate what the innermost one does not.
+  constexpr c10::DispatchKeySet kWrapped({c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched,
+                                          c10::DispatchKey::FuncTorchGradWrapper});
+  const bool is_wrapped = (a.key_set() | b.key_set() | bias.key_set()).has_any(kWrapped);
+  if (!a.is_cuda() || a.element_size() != 2 || is_wrapped || is_differentiated({a, b, bias}) ||
+      may_lose_terms(a, b))
+    return std::nullopt;
+  const Tensor out = at::_addmm_activation(bias, as_matrix(a), b, 1, 1, /*use_gelu=*/true);
+  return at::_unsafe_view_symint(out, shape_of_product(a, b));
 }
 
 void multiply_into(Tensor out, In a, In b, In bias) {

@@ -22,6 +22,10 @@ Tensor dense_product(In a, In b, In bias = {});
 // nothing would see that, it adds in place. It can be traced and differentiated.
 Tensor plus_product(Tensor sum, In a, In b);
 
+// The tanh GELU of a @ b + bias, as cuBLAS's epilogue. That has no derivative and no rule for vmap, so this
+// returns nothing if a call may need one, or is not of 16 bits on a GPU. It can be traced.
+std::optional<Tensor> product_with_gelu(In a, In b, In bias);
+
 // The other two are for kernels, and take matrices.
 
 // out = a @ b + bias.

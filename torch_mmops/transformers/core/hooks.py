@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from torch_mmops.transformers.core import guards, hub, modules, wrappers
+from torch_mmops.transformers.core import guards, hub, modes, modules, wrappers
 
 IS_TWIN = "_mmops_twin"  # an attribute of the modules in a probe, for which no global hook runs
 
@@ -105,9 +105,7 @@ def can_be_skipped(activation: nn.Module) -> bool:
 
 def is_plain_linear(module: Any) -> bool:
     """Whether a call is `F.linear` of ordinary tensors and nothing else, so that we may use its weights."""
-    return (
-        type(module) is nn.Linear
-        and not is_watched(module)
-        and guards.all_hold(_STOCK_LINEAR)
-        and type(modules.tensor(module, "weight")) in (nn.Parameter, Tensor)
-    )
+    if type(module) is not nn.Linear or is_watched(module) or not guards.all_hold(_STOCK_LINEAR):
+        return False
+    weight = modules.tensor(module, "weight")
+    return type(weight) in (nn.Parameter, Tensor) or modes.is_exported_tensor(weight)

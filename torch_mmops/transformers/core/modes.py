@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _is_tracing, _len_torch_function_stack
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -54,13 +55,18 @@ def current(first_argument: Any = None, sees_capture: bool = True) -> str:
 
 
 def is_eager() -> bool:
-    """Whether this call runs our ops as they come, captured or not. A compiler has fusions of its own."""
+    """Whether this call runs our ops as they come, captured or not."""
     return current(sees_capture=False) == EAGER
 
 
 def is_compiled() -> bool:
     """Whether torch.compile or torch.export is tracing this call."""
     return is_compiling() and _is_this_thread_compiling()
+
+
+def is_exported_tensor(value: Any) -> bool:
+    """Whether it is what torch.export traces in place of a plain tensor or parameter."""
+    return type(value) is FakeTensor and is_compiled()
 
 
 def is_transformed() -> bool:

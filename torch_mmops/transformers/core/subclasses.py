@@ -117,6 +117,7 @@ def _derive(own: Any, patches: tuple[Patch, ...]) -> type[nn.Module]:
         "__init__": construct,
         "_mmops_patches": patches,
         "_mmops_recipes": tuple(patch.recipe for patch in patches),
+        "_mmops_special_modes": {name: patch.modes for patch in patches for name in patch.special_methods},
         "_mmops_own_class": own,
         "_mmops_parameters": source.method_parameters(own),
         "_mmops_guards": built.guards,

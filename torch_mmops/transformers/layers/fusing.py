@@ -13,6 +13,9 @@ from torch import Tensor
 from torch_mmops.transformers.core import hooks, modes
 from torch_mmops.transformers.core.subclasses import is_current
 
+MODES = frozenset({modes.EAGER, modes.COMPILED})
+"""A compiler cannot see into our ops, so it needs their fusions too."""
+
 _LAZY = ast.IfExp, ast.BoolOp, ast.Lambda, ast.ListComp, ast.GeneratorExp, ast.DictComp, ast.SetComp
 
 
@@ -27,7 +30,7 @@ class Norm(NamedTuple):
 
 
 def is_ordinary(x: Any) -> bool:
-    return type(x) is Tensor and not x.is_nested
+    return (type(x) is Tensor or modes.is_exported_tensor(x)) and not x.is_nested
 
 
 def ask(module: Any, method: str, *args: Any) -> Any:
@@ -36,8 +39,11 @@ def ask(module: Any, method: str, *args: Any) -> Any:
     Otherwise it returns None, and the module must be called.
     """
     cls = type(module)
-    is_ours = hasattr(cls, method) and cls.forward is cls._mmops_subclass.forward
-    if is_ours and modes.is_eager() and not hooks.is_watched(module) and is_current(module):
+    if not (hasattr(cls, method) and cls.forward is cls._mmops_subclass.forward):
+        return None
+    mode = modes.current(args[0] if args else None, sees_capture=False)
+    is_served = mode in MODES and mode in cls._mmops_special_modes[method]
+    if is_served and not hooks.is_watched(module) and is_current(module):
         return getattr(cls, method)(module, *args)
     return None
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch_mmops.transformers.core import counts, hooks, modes, modules, settings, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.settings import Settings
-from torch_mmops.transformers.layers import activations, projections
+from torch_mmops.transformers.layers import activations, fusing, projections
 from torch_mmops.transformers.proof import probe, purity, runner, stubs, twins
 
 KIND = "mlp"
@@ -36,10 +36,10 @@ class Form(NamedTuple):
 
 
 def _has_epilogue(x: Any) -> bool:
-    """Whether cuBLAS can fuse the GELU for this input. That has no derivative of any sort."""
-    if type(x) is not Tensor or not x.is_cuda or x.dim() < 2 or x.element_size() != 2:
+    """Whether cuBLAS can fuse a tanh GELU for this input, if no gradient is wanted."""
+    if not (fusing.is_ordinary(x) and x.is_cuda and x.dim() > 1 and x.element_size() == 2):
         return False
-    return modes.is_eager() and not (modes.is_transformed() or torch.is_autocast_enabled("cuda"))
+    return modes.current(x, sees_capture=False) in fusing.MODES
 
 
 def _is_learning_a_bias(up: Any, x: Any) -> bool:
@@ -67,11 +67,8 @@ def _obstacle(form: Form, mlp: Any) -> str | None:
     return None if settings.are_unchanged(mlp, form.settings) else settings.CHANGED
 
 
-def _with_epilogue(up: Any, x: Tensor) -> Tensor:
-    weight, bias = modules.tensor(up, "weight"), modules.tensor(up, "bias")
-    return torch._addmm_activation(bias, x.flatten(0, -2), weight.t(), use_gelu=True).unflatten(
-        0, x.shape[:-1]
-    )
+def _activated(form: Form, up: Any, x: Tensor) -> Tensor:
+    return _gelu_projection(x, modules.tensor(up, "weight"), modules.tensor(up, "bias"), form.is_tanh)
 
 
 def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -83,10 +80,7 @@ def _forward(form: Form, stock: Method, mlp: Any, /, *args: Any, **kwargs: Any) 
         return stock(mlp, x)  # nothing is lost, so nothing is counted
     if reason := _obstacle(form, mlp):
         return counts.stock_path(KIND, reason, stock, mlp, args, {})
-    if not is_learning:
-        return parts[form.down](_with_epilogue(up, x))
-    weight, bias = modules.tensor(up, "weight"), modules.tensor(up, "bias")
-    return projections.alone(parts[form.down], _gelu_projection(x, weight, bias, form.is_tanh))
+    return projections.alone(parts[form.down], _activated(form, up, x))
 
 
 def _halves(form: Form, mlp: Any) -> tuple[Method, Any] | None:
@@ -94,7 +88,7 @@ def _halves(form: Form, mlp: Any) -> tuple[Method, Any] | None:
     up, activation, down = (mlp._modules[name] for name in (form.up, form.activation, form.down))
 
     def front(x: Tensor) -> Tensor:
-        return _with_epilogue(up, x) if form.is_tanh and _has_epilogue(x) else activation(up(x))
+        return _activated(form, up, x) if form.is_tanh and _has_epilogue(x) else activation(up(x))
 
     return None if _obstacle(form, mlp) else (front, down)
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import torch_mmops as mm
-from torch_mmops.transformers.core import modules, source
+from torch_mmops.transformers.core import modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Patch, recipe
 from torch_mmops.transformers.layers import fusing, layer_norms, norms, projected
 from torch_mmops.transformers.layers.projected import Reader
@@ -60,7 +60,8 @@ def _normalise_and_keep(reader: Reader | None, layer: Any, module: Any, x: Any) 
     """Returns `module(x)`, and `x` or an alias of it."""
     is_learning = torch.is_grad_enabled() and getattr(x, "requires_grad", False)
     may_gain = is_learning or (fusing.is_ordinary(x) and layer_norms.is_widened(x))
-    if may_gain and (norm := projected.norm_of(layer, module, reader, x)) and x.is_contiguous():
+    norm = projected.norm_of(layer, module, reader, x) if may_gain and modes.is_eager() else None
+    if norm and x.is_contiguous():
         normed, alias = _norm_and_input(x, *norm)
         return normed, alias if is_learning else x
     return module(x), x

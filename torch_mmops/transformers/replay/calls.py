@@ -223,11 +223,9 @@ class _Reader:
     def _by_head(self, name: str, value: Any) -> Any:
         if type(value) is tuple:
             return tuple([self._by_head(name, item) for item in value])
-        if not (isinstance(value, Tensor) and value.dim() == 4 and value.shape[::2] == self.layout.shape):
+        if (slot := slots.by_head(value, self.layout.shape)) is None:
             raise Unfit(f"its {name} holds more than keys and values of its own tokens")
-        _, heads, _, width = value.shape
-        requires_grad = value.requires_grad and torch.is_grad_enabled()
-        return self._take(value, Slot(Sort.BY_HEAD, value.dtype, (heads,), (width,), requires_grad))
+        return self._take(value, slot._replace(requires_grad=value.requires_grad and torch.is_grad_enabled()))
 
     def _mask(self, mask: Tensor) -> Slot:
         if (

@@ -17,7 +17,7 @@ from torch_mmops._calls import Input, Port, load
 from torch_mmops.transformers.core import source
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.layers import projections
-from torch_mmops.transformers.replay import calls, capture, effects
+from torch_mmops.transformers.replay import calls, capture, effects, slots
 from torch_mmops.transformers.replay.buffers import Buffers
 from torch_mmops.transformers.replay.calls import Call, Form
 from torch_mmops.transformers.replay.capture import Graph
@@ -91,7 +91,7 @@ class Recording:
         def forward() -> Any:
             out, updates, collected, shared = run(*given)
             form_of = partial(self._form_of, layout=layout, tensors=results)
-            by_head = partial(form_of, is_cached=True)
+            by_head = partial(form_of, is_by_head=True)
             return form_of(out), by_head(updates), form_of(collected), by_head(shared)
 
         self.graph, form = lane.capture(forward, buffers.pool)
@@ -112,17 +112,16 @@ class Recording:
         results.clear()  # so that the pool holds only what backward needs
         self.backward = self._capture_backward(roots, given, copy.weights, call) if any(roots) else None
 
-    def _form_of(self, value: Any, layout: Layout, tensors: list[Tensor], is_cached: bool = False) -> Any:
+    def _form_of(self, value: Any, layout: Layout, tensors: list[Tensor], is_by_head: bool = False) -> Any:
         """Returns results with a slot in place of each tensor, which is appended to `tensors`."""
         if type(value) is tuple:
-            return tuple([self._form_of(item, layout, tensors, is_cached) for item in value])
+            return tuple([self._form_of(item, layout, tensors, is_by_head) for item in value])
         if isinstance(value, source.PLAIN):
             return value
         tokens = layout.filled(self.bucket)
-        if is_cached and type(value) is Tensor and value.dim() == 4 and value.shape[::2] == tokens:
-            slot = Slot(Sort.BY_HEAD, value.dtype, (value.shape[1],), (value.shape[3],))
-        elif is_cached:
-            raise Unfit("what it gives its cache or its dict is not `[batch, heads, tokens, width]`")
+        if is_by_head:
+            if (slot := slots.by_head(value, tokens)) is None:
+                raise Unfit("what it gives its cache or its dict is not `[batch, heads, tokens, width]`")
         elif type(value) is Tensor and value.shape[: len(tokens)] == tokens:
             slot = Slot(Sort.BY_TOKEN, value.dtype, after=tuple(value.shape[len(tokens) :]))
         elif type(value) is Tensor and value.shape[:1] == (math.prod(tokens),):
@@ -147,9 +146,9 @@ class Recording:
             for place, (root, slot) in enumerate(zip(roots, self.slots, strict=True))
         ]
         given_seeds = [tensor for _, tensor in seeds if tensor is not None]
-        with torch.autocast(lane.device.type, enabled=False):
-            backward = partial(torch.autograd.grad, [*filter(None, roots)], leaves, given_seeds)
-            graph, gradients = lane.capture(partial(backward, allow_unused=True), pool)
+        graph, gradients = lane.capture(
+            partial(_gradients, [*filter(None, roots)], leaves, given_seeds), pool
+        )
         if any(gradient.is_sparse for gradient in gradients if gradient is not None):
             raise Unfit("it has a sparse gradient")
         of = {id(leaf): lane.borrow(g) for leaf, g in zip(leaves, gradients, strict=True) if g is not None}
@@ -185,8 +184,13 @@ def _rehearse(run: Callable[..., Any], given: list[Tensor], weights: list[Tensor
     with capture.for_a_capture():
         if roots := [x for x in tree_leaves(run(*given)) if isinstance(x, Tensor) and x.requires_grad]:
             leaves = [tensor for tensor in given + weights if tensor.requires_grad]
-            with torch.autocast(given[0].device.type, enabled=False):
-                torch.autograd.grad(roots, leaves, [*map(torch.zeros_like, roots)], allow_unused=True)
+            _gradients(roots, leaves, [*map(torch.zeros_like, roots)])
+
+
+def _gradients(roots: list[Any], leaves: list[Tensor], seeds: list[Tensor]) -> Sequence[Tensor | None]:
+    """Runs backward outside autocast, as a user's own runs."""
+    with torch.autocast(seeds[0].device.type, enabled=False):
+        return torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
 
 
 def _assembler(form: Any, places: Iterator[int]) -> Callable[[Sequence[Tensor]], Any]:

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -106,6 +106,13 @@ class Slot(NamedTuple):
         is_flat = self.sort is Sort.FLAT and len(layout.shape) == 2
         filled = filled.unflatten(0, layout.filled(bucket)) if is_flat else filled
         return Port(filled, axes.get(self.sort, before + tokens), is_flat, is_lent)
+
+
+def by_head(value: Any, tokens: tuple[int, ...]) -> Slot | None:
+    """Returns the slot of these tokens' keys or values, or None if `value` is anything else."""
+    if type(value) is not Tensor or value.dim() != 4 or value.shape[::2] != tokens:
+        return None
+    return Slot(Sort.BY_HEAD, value.dtype, (value.shape[1],), (value.shape[3],))
 
 
 def most_windows(tokens: int) -> int:
