@@ -13,6 +13,7 @@ from torch.export import Dim
 
 import torch_mmops as mm
 from torch_mmops.transformers import patch
+from torch_mmops.transformers.layers import gelu_mlp
 from torch_mmops.transformers.multimodal import pieces
 
 import batches
@@ -188,6 +189,13 @@ def test_a_program_runs_under_aot_inductor(for_inductor, device, tmp_path):
         assert_agree([run(batch)], [Prefill(stock)(in_float32(batch))], device, batch["attention_mask"])
 
 
+@pytest.fixture
+def with_epilogues(device, monkeypatch):
+    """A tower's GELU goes to our op on the CPU too."""
+    if device == "cpu":
+        monkeypatch.setattr(gelu_mlp, "_has_epilogue", lambda x: True)
+
+
 def code_and_logits(tool, model, batch):
     if tool == "export":
         program = exported(model, batch)
@@ -198,6 +206,7 @@ def code_and_logits(tool, model, batch):
 
 
 @torch.no_grad()
+@pytest.mark.usefixtures("with_epilogues")
 @pytest.mark.parametrize("is_hooked", [False, True])
 @pytest.mark.parametrize("tool", ["compile", "export"])
 def test_a_graph_has_the_fusions_that_skip_no_hook(tool, is_hooked, device):
@@ -209,10 +218,11 @@ def test_a_graph_has_the_fusions_that_skip_no_hook(tool, is_hooked, device):
     batch = prompt(batch_of("qwen3_vl", ROWS[0], device))
     code, logits = code_and_logits(tool, patched, batch)
     assert_agree([logits], [Prefill(stock)(in_float32(batch))], device, batch["attention_mask"])
-    fused = ["add_rms_norm", "_norm_rotary", *["_gelu_projection"] * (device == "cuda")]
+    fused = "add_rms_norm", "_norm_rotary", "_gelu_projection"
     assert [f"mmops.{op}" in code for op in fused] == [not is_hooked] * len(fused)
 
 
+@pytest.mark.usefixtures("with_epilogues")
 def test_a_program_that_was_exported_without_gradients_trains_and_decomposes(device):
     stock, patched = models("qwen3_vl", device)
     batch = prompt(batch_of("qwen3_vl", ROWS[0], device))

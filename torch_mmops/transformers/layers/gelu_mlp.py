@@ -20,8 +20,7 @@ from torch_mmops.transformers.proof import probe, purity, runner, stubs, twins
 KIND = "mlp"
 _WHAT = "an MLP with a GELU"
 _OPS = {"mm", "mul", "add", "pow", "tanh", "gelu"}
-_TANH = "gelu_tanh"  # the one that cuBLAS has
-_GELUS = "gelu", _TANH
+_GELUS = _EXACT, _TANH = "gelu", "gelu_tanh"  # cuBLAS has the second
 _gelu_projection = torch.ops.mmops._gelu_projection
 
 
@@ -62,7 +61,7 @@ def _obstacle(form: Form, mlp: Any) -> str | None:
     parts = mlp._modules
     if not hooks.is_plain_linear(up := parts[form.up]) or modules.tensor(up, "bias") is None:
         return "its first projection is hooked, wrapped or unbiased"
-    if activations.name_if_skippable(parts[form.activation]) != _GELUS[form.is_tanh]:
+    if activations.name_if_skippable(parts[form.activation]) != (_TANH if form.is_tanh else _EXACT):
         return activations.CANNOT_BE_SKIPPED
     return None if settings.are_unchanged(mlp, form.settings) else settings.CHANGED
 
