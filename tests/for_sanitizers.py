@@ -1,8 +1,8 @@
 """A pytest plugin that keeps from compute-sanitizer what it would wrongly report in torch's libraries.
 
 It cannot follow cuBLAS's 16-bit kernels on sm_90: racecheck stops with an internal error, and initcheck takes
-what they write for unwritten. So torch multiplies in float32, and rounds the result. cuDNN's attention
-writes in the same way, and is left out.
+what they write for unwritten. So torch multiplies in float32, and rounds the result, with no epilogue.
+cuDNN's attention writes in the same way, and is left out.
 
 With grouped heads, FlashAttention's backward sums the keys' gradients in rows that no sequence has, and we
 discard those sums. In its deterministic mode torch fills that memory first.
@@ -28,6 +28,10 @@ def in_float32(op, kernel, keys, *args, **options):
     out = args[0] if op is aten.addmm_.default else options.pop("out", None)
     wide = getattr(torch, op.overloadpacket.__name__.rstrip("_"))(*(t.float() for t in tensors), **options)
     return wide.to(tensors[-1].dtype) if out is None else out.copy_(wide)
+
+
+def with_gelu_apart(bias, a, b, *, use_gelu):
+    return torch.nn.functional.gelu(torch.addmm(bias, a, b), approximate="tanh")
 
 
 def on_filled_memory(kernel, keys, *args, **options):
@@ -56,6 +60,7 @@ def pytest_collection_modifyitems(items):
 def pytest_configure():
     torch.backends.cuda.enable_cudnn_sdp(False)
     LIBRARY.impl(aten.topk.default, top_by_sorting, "CUDA")
+    LIBRARY.impl(aten._addmm_activation.default, with_gelu_apart, "CUDA")
     wrappers = {op: partial(in_float32, op) for op in PRODUCTS}
     wrappers[aten._flash_attention_backward.default] = on_filled_memory
     wrappers[aten.sum.dim_IntList] = long_sums_on_the_cpu

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 import subprocess
 import sys
 
@@ -129,6 +130,19 @@ def test_trains_in_one_graph_under_every_option(name, device):
     code = counter.graphs[-1].print_readable(print_output=False)  # with its checkpointed parts
     assert_has_our_ops(name, code)
     assert "mmops.linear_cross_entropy" in code
+    # On a GPU, torch 2.11's Inductor would fail without these.
+    assert ("mmops.layer_norm" in code) == (name == ERNIE)
+    if name == "internvl":
+        assert re.search(rf'pixel_values_: "\w+\[s\d+, \w+, {4 * PATCH}, {4 * PATCH}\]', code)
+
+
+def test_the_deepstack_features_of_images_and_videos_are_joined_by_our_op():
+    stock, patched = (model.train() for model in models("qwen3_vl"))
+    call, counter = compiled_whole(patched)
+    batch = batch_of("qwen3_vl", WITH_VIDEOS[0]) | {"use_cache": False}
+    ours, loss = call(**batch).loss, stock(**batch).loss
+    assert_close(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss))
+    assert "mmops.masked_scatter_rows_" in counter.graphs[-1].code
 
 
 @torch.no_grad()
@@ -168,10 +182,15 @@ def for_inductor(request, device):
     return request.param
 
 
+def rows_for_inductor(name):
+    """Qwen3-VL joins the deepstack features of images and videos, and ERNIE pairs a video's frames."""
+    return WITH_VIDEOS if name == "qwen3_vl" or (name == ERNIE and IS_OLDEST) else ROWS
+
+
 def test_trains_under_inductor(for_inductor, device):
     stock, patched = (model.train() for model in models(for_inductor, device, **BOTH))
     call, _ = compiled_whole(patched, "inductor")
-    for rows in ROWS:
+    for rows in rows_for_inductor(for_inductor):
         batch = batch_of(for_inductor, rows, device) | {"use_cache": False}
         ours, loss = call(**batch).loss, stock(**in_float32(batch)).loss
         assert_agree(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss), device)
@@ -180,7 +199,7 @@ def test_trains_under_inductor(for_inductor, device):
 @torch.no_grad()
 def test_a_program_runs_under_aot_inductor(for_inductor, device, tmp_path):
     stock, patched = models(for_inductor, device)
-    prompts = [prompt(batch_of(for_inductor, rows, device)) for rows in ROWS]
+    prompts = [prompt(batch_of(for_inductor, rows, device)) for rows in rows_for_inductor(for_inductor)]
     program, path = exported(patched, prompts[0]), str(tmp_path / "prefill.pt2")
     run = torch._inductor.aoti_load_package(
         torch._inductor.aoti_compile_and_package(program, package_path=path)

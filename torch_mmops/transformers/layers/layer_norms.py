@@ -61,6 +61,16 @@ def layer_norm() -> Patch:
     )
 
 
+@recipe
+def in_graphs() -> Patch:
+    """For a norm whose count of rows a graph reads from the device.
+
+    In torch 2.11, Inductor fails to compile the backward of its own for a GPU.
+    """
+    wraps: dict[str, Method] = {"forward": _forward}
+    return Patch(None, wraps=wraps, needed_by=(KIND,), modes=modes.UNDER_COMPILER, replaces=("forward",))
+
+
 def fits(module: nn.Module) -> bool:
     return modules.own_class(module) is nn.LayerNorm and len(module.normalized_shape) == 1  # type: ignore[arg-type]
 

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+import torch_mmops as mm
 from torch_mmops._sizes import read_total
 from torch_mmops.transformers.core import modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.layers import layer_norms
 from torch_mmops.transformers.multimodal import towers
 from torch_mmops.transformers.proof import runner, stubs, twins
 
@@ -22,10 +24,12 @@ def _paired(stock: Method, resampler: nn.Module, /, hidden_states: Tensor, grid_
     torch._check(total > 0)
     places = torch.arange(total, device=grids.device)
     grid = torch.searchsorted(pairs.cumsum(0), places, right=True)
-    rank, area = places - (pairs.cumsum(0) - pairs)[grid], areas[grid]
-    first = (cells.cumsum(0) - cells)[grid] + rank + rank // area * area
-    second = first + area * (frames > 1)[grid]
-    return torch.cat([hidden_states.index_select(0, first), hidden_states.index_select(0, second)], -1)
+    # Not by torch's indexing, whose checks would stop the GPU when AOTInductor tunes it on made-up values.
+    by_grid = torch.stack([pairs.cumsum(0) - pairs, cells.cumsum(0) - cells, areas, areas * (frames > 1)], 1)
+    first_place, first_cell, area, step = mm.gather_rows(by_grid, grid).unbind(1)
+    rank = places - first_place
+    first = first_cell + rank + rank // area * area
+    return mm.gather_rows(hidden_states, torch.stack([first, first + step], 1)).flatten(1)
 
 
 @recipe
@@ -54,3 +58,4 @@ def recognise(module: nn.Module) -> Found:
     own = modules.own_class(module)
     if hasattr(own, _METHOD) and source.method_parameters(own, _METHOD) == ["hidden_states", "grid_thw"]:
         yield module, _prove(module)
+        yield from ((part, layer_norms.in_graphs()) for part in module.modules() if layer_norms.fits(part))

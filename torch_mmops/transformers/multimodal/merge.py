@@ -6,6 +6,7 @@ So we run a copy of its code, in which that call is ours and the count is left t
 
 import ast
 import inspect
+import re
 from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
@@ -15,14 +16,16 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 import torch_mmops as mm
-from torch_mmops.transformers.core import guards, modules, source
+from torch_mmops.transformers.core import guards, modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
+from torch_mmops.transformers.layers import fusing
 from torch_mmops.transformers.multimodal import faults
 from torch_mmops.transformers.proof import probe, runner, stubs, twins
 
 KIND = "merge"
 
 _SCATTER, _MERGER, _DEEPSTACK = "masked_scatter", "inputs_merger", "_deepstack_process"
+_PUT = re.compile(r"(\w+)\[(\w+), :\] = (\w+)")
 
 
 def _fill_from_front(embeds: Tensor, mask: Tensor, features: Tensor, strays: Tensor | None = None) -> Tensor:
@@ -59,6 +62,20 @@ def _scatter(embeds: Tensor, mask: Tensor, features: Tensor, is_counted: bool) -
         return mm.masked_scatter_rows(embeds, mask, features)
     except IndexError as fault:
         raise faults.explained(fault) from None
+
+
+def _put_rows(target: Any, mask: Any, rows: Any) -> None:
+    """Does `target[mask, :] = rows`, with which Qwen3-VL joins the deepstack features of images and videos.
+
+    In a graph, the gradient of torch's would have an unknown size, on which Inductor fails in torch 2.11.
+    """
+    if modes.is_compiled() and all(map(fusing.is_ordinary, (target, mask, rows))):
+        are_rows = (target.dim(), mask.dim(), rows.dim()) == (2, 1, 2) and mask.dtype == torch.bool
+        is_alike = rows.dtype == target.dtype and rows.device == mask.device == target.device
+        if are_rows and is_alike and not any(guard_or_false(size == 1) for size in rows.shape):
+            mm.masked_scatter_rows_(target, mask, rows)
+            return
+    target[mask, :] = rows
 
 
 def _scatters(tree: ast.AST) -> list[Any]:
@@ -110,14 +127,16 @@ def _edit(counters: tuple[str, ...], method: ast.FunctionDef) -> dict[str, Any]:
         call.args = [call.func.value, *call.args, ast.Constant(_variable(call.args[1]) in counted)]
         call.func = ast.Name("_mmops_scatter", ast.Load())
 
-    class WithoutCounts(ast.NodeTransformer):
+    class Editor(ast.NodeTransformer):
         def visit(self, node: ast.AST) -> ast.AST:
+            if isinstance(node, ast.Assign) and (put := _PUT.fullmatch(ast.unparse(node))):
+                return fusing.statement(f"_mmops_put_rows({', '.join(put.groups())})", node)
             name = _counted_by(node)
             is_dropped = name is not None and (name in merged or method.name in counters)
             return ast.copy_location(ast.Pass(), node) if is_dropped else self.generic_visit(node)
 
-    WithoutCounts().visit(method)
-    return {"_mmops_scatter": _scatter}
+    Editor().visit(method)
+    return {"_mmops_scatter": _scatter, "_mmops_put_rows": _put_rows}
 
 
 @recipe

@@ -2,6 +2,7 @@
 
 import ast
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,6 +72,22 @@ def as_rows() -> Patch:
     return Patch(KIND, wraps={"forward": _as_rows})
 
 
+def _at_one_size(size: tuple[int, ...], stock: Method, embeddings: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if args and isinstance(images := args[0], Tensor) and tuple(images.shape[2:]) == size:
+        args = images.view(*images.shape[:2], *size), *args[1:]
+    return stock(embeddings, *args, **kwargs)
+
+
+@recipe
+def at_one_size(size: tuple[int, ...]) -> Patch:
+    """Makes the tower's own size of image a constant of a graph.
+
+    InternVL's graph serves no other size, but keeps a symbol for it, on which Inductor fails in torch 2.11.
+    """
+    wraps: dict[str, Method] = {"forward": partial(_at_one_size, size)}
+    return Patch(None, wraps=wraps, needed_by=(KIND,), modes=modes.UNDER_COMPILER)
+
+
 def _convolutions_of_whole_images(module: nn.Module) -> dict[str, nn.Conv2d]:
     """Returns its parts that embed patches, if it goes on to lay their results out as tokens."""
     parts = {name: modules.unwrapped(part) for name, part in modules.children(module).items()}
@@ -116,6 +133,8 @@ def recognise(module: nn.Module) -> Found:
     own, convolutions = modules.own_class(module), _convolutions_of_whole_images(module)
     if convolutions and source.reach(own).names.isdisjoint({"cls_token", "class_embedding"}):
         yield module, as_rows()
+    if convolutions and isinstance(size := vars(module).get("image_size"), (list, tuple)):
+        yield module, at_one_size(tuple(size))
     for name, part in convolutions.items():
         with suppress(Unfit):  # it has no source
             if modules.own_class(part) is nn.Conv2d and _is_only_flattened(own, name):
