@@ -200,10 +200,13 @@ def test_trains_under_inductor(for_inductor, device):
 def test_a_program_runs_under_aot_inductor(for_inductor, device, tmp_path):
     stock, patched = models(for_inductor, device)
     prompts = [prompt(batch_of(for_inductor, rows, device)) for rows in rows_for_inductor(for_inductor)]
-    program, path = exported(patched, prompts[0]), str(tmp_path / "prefill.pt2")
-    run = torch._inductor.aoti_load_package(
-        torch._inductor.aoti_compile_and_package(program, package_path=path)
+    checks_indices = (for_inductor, device) != ("gemma3", "cpu")  # in torch 2.11, that code does not compile
+    package = torch._inductor.aoti_compile_and_package(
+        exported(patched, prompts[0]),
+        package_path=str(tmp_path / "prefill.pt2"),
+        inductor_configs={"assert_indirect_indexing": checks_indices},
     )
+    run = torch._inductor.aoti_load_package(package)
     for batch in prompts:
         assert_agree([run(batch)], [Prefill(stock)(in_float32(batch))], device, batch["attention_mask"])
 
