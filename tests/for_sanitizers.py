@@ -50,7 +50,9 @@ def top_by_sorting(x, k, dim=-1, largest=True, sorted=True):
 def long_sums_on_the_cpu(kernel, keys, x, *args, **options):
     if x.dim() < 2 or x.numel() < 2**14:
         return kernel.call_boxed(keys, x, *args, **options)
-    return x.cpu().sum(*args, **options).to(x.device)
+    out = options.pop("out", None)
+    sums = x.cpu().sum(*args, **options)
+    return sums.to(x.device) if out is None else out.copy_(sums)
 
 
 def pytest_collection_modifyitems(items):
@@ -63,6 +65,6 @@ def pytest_configure():
     LIBRARY.impl(aten._addmm_activation.default, with_gelu_apart, "CUDA")
     wrappers = {op: partial(in_float32, op) for op in PRODUCTS}
     wrappers[aten._flash_attention_backward.default] = on_filled_memory
-    wrappers[aten.sum.dim_IntList] = long_sums_on_the_cpu
+    wrappers[aten.sum.dim_IntList] = wrappers[aten.sum.IntList_out] = long_sums_on_the_cpu
     for op, wrapper in wrappers.items():
         LIBRARY.impl(op, partial(wrapper, torch.library.get_kernel(op, "CUDA")), "CUDA", with_keyset=True)

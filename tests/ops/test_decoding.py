@@ -174,6 +174,8 @@ def test_a_step_adds_its_token_and_attends(
         (8, 72, (36, 36), (0, 0), 0.0, "silu", False),
         (11, 2560, (40, 40), (8, 4), 1.0, "gelu_tanh", False),
         (3, 6144, (48,), (0,), None, None, True),
+        (12, 520, (24,), (0,), None, None, True),
+        (24, 520, (24,), (0,), None, None, False),
         (31, 520, (24,), (5,), 0.0, None, True),
         (17, 2048, (256, 132, 4), (0, 2, 0), 1.0, None, False),
         (33, 64, (200, 200), (2, 2), 0.0, "silu", False),
@@ -282,7 +284,7 @@ def test_the_likeliest_token_is_that_of_argmax(device):
     logits[0], logits[1, [70, 8000]], logits[2, [5, 4000]] = -math.inf, math.nan, math.inf
     logits[3] = -logits[3].abs()  # zeros of both signs
     logits[3, 8999] = 0
-    for view in logits, logits[:, 1:], logits.double():
+    for view in logits, logits[:, 1:], logits.half(), logits.half()[:, 1:], logits.double():
         assert torch.equal(choose(view)[0], view.argmax(1))
 
 

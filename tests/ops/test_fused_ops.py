@@ -119,7 +119,8 @@ def assert_agrees(fusion, args, wanted=None, only_result=None):
 
 @each_tuned
 @pytest.mark.parametrize(
-    ("rows", "width"), [(0, 64), (1, 64), (130, 72), (75, 96), (67, 128), (9, 256), (70, 1030), (33, 77)]
+    ("rows", "width"),
+    [(0, 64), (1, 64), (130, 72), (75, 96), (41, 100), (67, 128), (9, 256), (70, 1030), (33, 77)],
 )
 def test_values_and_gradients(fusion, device, dtype, rows, width):
     assert_agrees(fusion, draw(fusion, device, rows, width, dtype))

@@ -24,7 +24,7 @@ def test_partial_rotary(device):
 @each_tuned
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
-    ("width", "turned"), [(72, 72), (80, 80), (96, 96), (128, 128), (128, 32), (256, 64)]
+    ("width", "turned"), [(14, 6), (72, 72), (80, 80), (96, 96), (128, 128), (128, 32), (256, 64)]
 )
 def test_rotary_on_a_fused_projection(device, dtype, interleaved, width, turned):
     """Every entry of the tables differs: between halves, and between rows unless they broadcast."""
@@ -319,3 +319,12 @@ def test_gated_linear_gates_again_only_for_its_weights_gradient(is_wanted, devic
     with OpNames() as seen:
         torch.autograd.grad(loss, [gate, weight] if is_wanted else [gate])
     assert (seen.counts["aten::mm"], "mmops::_gate_and_backward" in seen.names) == (1 + is_wanted, is_wanted)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("width", [64, 36, 7])
+def test_gating_again_in_backward_agrees_with_the_gate_and_its_gradients(width, dtype, device):
+    grad, gate, up = torch.randn(3, 21, width + 8, device=device, dtype=dtype)[..., :width]
+    out, *gradients = with_gradients(mm.gated_activation, (gate, up), grad)
+    assert_rounds_once(mm.gated_activation, gate_reference, gate, up)
+    torch.testing.assert_close(torch.ops.mmops._gate_and_backward(grad, gate, up, "silu"), (*gradients, out))

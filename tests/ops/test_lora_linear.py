@@ -75,13 +75,15 @@ def test_bands_and_strips(sizes, dropout, cuda):
         check(operands(cuda, *sizes, rank, dtype, adapters), dropout)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float16, torch.float16)], ids=str)
 @pytest.mark.parametrize("rank", [8, 24])
-def test_each_choice_of_gradients(rank, device):
-    args = operands(device, 40, 72, 24, rank)
+def test_each_choice_of_gradients(rank, dtypes, dropout, device):
+    args = operands(device, 40, 72, 24, rank, *dtypes)
     for wanted in itertools.product([False, True], repeat=3):
         for tensor, is_wanted in zip((args[0], *args[3:]), wanted, strict=True):
             tensor.requires_grad_(is_wanted)
-        check(args, 0.5)
+        check(args, dropout)
 
 
 @pytest.mark.parametrize("rank", [8, 3])

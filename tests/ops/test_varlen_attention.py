@@ -498,7 +498,7 @@ def test_a_plan_is_built_during_a_capture_in_a_new_thread(cuda):
     assert_near(ThreadPoolExecutor().submit(first_call).result(), expected_of(tensors, options))
 
 
-@pytest.mark.parametrize("max_length", [100, 400])
+@pytest.mark.parametrize("max_length", [100, 400], ids=["short", "long-enough-for-cudnn"])
 def test_the_users_choice_of_kernels_may_change_before_backward(cuda, max_length):
     tensors, options = (
         Kernel(cuda, None, torch.bfloat16).draw(300, width=64),
