@@ -52,7 +52,7 @@ def long_sums_on_the_cpu(kernel, keys, x, *args, **options):
         return kernel.call_boxed(keys, x, *args, **options)
     out = options.pop("out", None)
     sums = x.cpu().sum(*args, **options)
-    return sums.to(x.device) if out is None else out.copy_(sums)
+    return sums.to(x.device) if out is None else out.resize_(sums.shape).copy_(sums)
 
 
 def pytest_collection_modifyitems(items):

@@ -11,11 +11,13 @@ import torch
 import transformers
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import torch_mmops as mm
 from torch_mmops.transformers import patch
 from torch_mmops.transformers.layers import gelu_mlp
 from torch_mmops.transformers.multimodal import pieces
+from torch_mmops.transformers.sequences import alignment
 
 import batches
 import tiny_models
@@ -24,11 +26,12 @@ from tiny_models import BOTH, ERNIE, GRIDDED, MOE, PATCH, assert_close, with_gra
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch_mmops runs this call")]
 
-# No two sizes of the first are equal by chance, which torch would take for a rule.
+# No two sizes of the first are equal by chance, which torch would take for a rule. For each model, only some
+# lengths are multiples of 8.
 ROWS = [
     [[3, image(4, 6), 4, image(2, 4), image(2, 2), -7], [2, image(6, 4), image(4, 10), 12]],
     [[-3, 2, image(10, 6), 1], [6], [image(2, 2), 3]],
-    [[image(2, 10), image(6, 2), 2, image(4, 4)], [image(6, 10), 2, -1]],
+    [[image(2, 10), image(6, 2), 2, image(4, 4)], [image(6, 10), 2, -5]],
     [[1, image(2, 2), 2]] * 4 + [[image(12, 14), 9, image(2, 4), image(4, 2)]],
 ]
 WITH_VIDEOS = [
@@ -117,6 +120,20 @@ def exported(model, batch):
     return torch.export.export(Prefill(model), (batch,), dynamic_shapes=[shapes])
 
 
+@pytest.fixture
+def with_aligned_masks(monkeypatch):
+    """Masks are filled up on the CPU too."""
+    monkeypatch.setattr(alignment, "_is_guarded", lambda q: True)
+
+
+def assert_masks_are_aligned(graph):
+    """Whatever the length, or Inductor would guard it on a GPU."""
+    parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
+    masks = [mask for part in parts for node in part.graph.nodes if (mask := node.kwargs.get("attn_mask"))]
+    assert masks and all(statically_known_true(mask.meta["example_value"].shape[-1] % 8 == 0) for mask in masks)
+
+
+@pytest.mark.usefixtures("with_aligned_masks")
 @pytest.mark.parametrize("name", NAMES)
 def test_trains_in_one_graph_under_every_option(name, device):
     stock, patched = (model.train() for model in models(name, device, **BOTH, cuda_graphs=True))
@@ -130,6 +147,7 @@ def test_trains_in_one_graph_under_every_option(name, device):
     code = counter.graphs[-1].print_readable(print_output=False)  # with its checkpointed parts
     assert_has_our_ops(name, code)
     assert "mmops.linear_cross_entropy" in code
+    assert_masks_are_aligned(counter.graphs[-1])
     # On a GPU, torch 2.11's Inductor would fail without these.
     assert ("mmops.layer_norm" in code) == (name == ERNIE)
     if name == "internvl":
@@ -146,6 +164,7 @@ def test_the_deepstack_features_of_images_and_videos_are_joined_by_our_op():
 
 
 @torch.no_grad()
+@pytest.mark.usefixtures("with_aligned_masks")
 def test_prefills_images_and_videos_in_one_graph(device):
     name = "qwen3_vl"  # which also joins the deepstack features of both
     stock, patched = (model.eval() for model in models(name, device))
@@ -159,6 +178,23 @@ def test_prefills_images_and_videos_in_one_graph(device):
         assert_agree(ours, expected, device, batch["attention_mask"])
         assert torch.equal(patched.model.rope_deltas, stock.model.rope_deltas)
     assert_has_our_ops(name, counter.graphs[-1].code)
+    assert_masks_are_aligned(counter.graphs[-1])
+
+
+@pytest.mark.usefixtures("with_aligned_masks")
+def test_a_mask_of_floats_keeps_its_gradient_and_its_rows_that_see_nothing(device):
+    stock, patched = (model.get_decoder() for model in models("llava", device))
+    call, counter = compiled_whole(patched)
+    for length in 11, 24, 7:
+        ids, bias = torch.randint(5, (3, length), device=device), torch.randn(3, 1, length, length, device=device)
+        bias[0, 0, 1] = -1e4
+        masks = [bias.to(model.dtype, copy=True).requires_grad_() for model in (patched, stock)]
+        results = []
+        for model, mask in zip((call, stock), masks, strict=True):
+            out = model(input_ids=ids, attention_mask=mask, use_cache=False).last_hidden_state
+            results.append([out, *torch.autograd.grad(out.sin().sum(), mask)])
+        assert_agree(*results, device)
+    assert_masks_are_aligned(counter.graphs[-1])
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -16,7 +16,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from torch_mmops.transformers.core import guards, modes, modules, source
 from torch_mmops.transformers.core.patch import Method, Patch, Unfit, recipe
 from torch_mmops.transformers.core.subclasses import by_name
-from torch_mmops.transformers.sequences import caches, kernels
+from torch_mmops.transformers.sequences import alignment, caches, kernels
 from torch_mmops.transformers.sequences.layout import Sequences
 from torch_mmops.transformers.sequences.stand_ins import StepMask
 
@@ -102,6 +102,8 @@ def _attend(
             return kernels.attend_by_flash(q, k, v, options.get("scaling")), None
         if _sees_whole_rows(module, q, k, options):
             return kernels.attend_within_rows(q, k, v, options.get("scaling")), None
+    if _calls_torchs(stock) and options.get("position_bias") is None:
+        k, v, attention_mask = alignment.for_any_length(q, k, v, attention_mask)
     return stock(module, q, k, v, attention_mask, **options)
 
 
