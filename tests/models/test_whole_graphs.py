@@ -130,7 +130,9 @@ def assert_masks_are_aligned(graph):
     """Whatever the length, or Inductor would guard it on a GPU."""
     parts = [part for part in graph.modules() if isinstance(part, torch.fx.GraphModule)]
     masks = [mask for part in parts for node in part.graph.nodes if (mask := node.kwargs.get("attn_mask"))]
-    assert masks and all(statically_known_true(mask.meta["example_value"].shape[-1] % 8 == 0) for mask in masks)
+    assert masks and all(
+        statically_known_true(mask.meta["example_value"].shape[-1] % 8 == 0) for mask in masks
+    )
 
 
 @pytest.mark.usefixtures("with_aligned_masks")
@@ -186,7 +188,10 @@ def test_a_mask_of_floats_keeps_its_gradient_and_its_rows_that_see_nothing(devic
     stock, patched = (model.get_decoder() for model in models("llava", device))
     call, counter = compiled_whole(patched)
     for length in 11, 24, 7:
-        ids, bias = torch.randint(5, (3, length), device=device), torch.randn(3, 1, length, length, device=device)
+        ids, bias = (
+            torch.randint(5, (3, length), device=device),
+            torch.randn(3, 1, length, length, device=device),
+        )
         bias[0, 0, 1] = -1e4
         masks = [bias.to(model.dtype, copy=True).requires_grad_() for model in (patched, stock)]
         results = []
