@@ -358,6 +358,29 @@ def test_under_autocast_a_layer_norm_that_only_projections_read_stays_narrow(nam
     assert seen.counts["mmops::add_layer_norm"] == {"plain": 2, "lora": 2, "dora": 0}.get(case, 1)
 
 
+@pytest.mark.parametrize("case", ["plain", "lora", "hooked", "frozen"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_under_autocast_a_compiled_layer_norm_is_ours_if_it_learns(name, case, widening):
+    batch, results, graphs = tiny_models.batch(name, widening, torch.bfloat16, video=False), [], []
+    stock, patched = stock_and_patched(name, widening, torch.bfloat16)
+    for model in stock, patched:
+        block = next(m for m in model.modules() if hasattr(m, "norm2") or hasattr(m, "layer_norm2"))
+        norms = nn.ModuleList(part for part in block.children() if isinstance(part, nn.LayerNorm))
+        if case == "lora":
+            tiny_models.with_lora(model, lora_alpha=0.1, target_modules="all-linear", target_parameters=None)
+        if case == "hooked":
+            block.mlp.register_forward_pre_hook(lambda _, args: None)
+        norms.requires_grad_(case != "frozen")
+        if model is patched:
+            block.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
+        with torch.autocast(widening, torch.bfloat16):
+            loss = model(**batch).loss
+        results.append(torch.cat([g.flatten() for g in tiny_models.with_gradients(block, loss, loss)[1:]]))
+    assert (results[1] - results[0]).norm() < 0.05 * results[0].norm()
+    (code,) = graphs
+    assert ("mmops.layer_norm" in code, "mmops.add_layer_norm" in code) == (case != "frozen", case == "plain")
+
+
 class Projecting(nn.Module):
     def __init__(self):
         super().__init__()

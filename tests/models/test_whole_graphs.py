@@ -38,6 +38,8 @@ WITH_VIDEOS = [
     [*rows, [4], [1, *[video(2, 4, 2 + 2 * i), 2] * (5 - i), video(4, 2, 4), 1]]
     for i, rows in enumerate(ROWS)
 ]
+# Past each number of rows at which Inductor would choose other kernels for a GPU, in a tower of width 16.
+LARGE = {True: [[2, image(32, 32), 3]] * 330, False: [[2, *[image(4, 4)] * 8, 3]] * 2600}  # by "takes grids"
 # Later releases checkpoint in a way that cannot be traced, and keep stock's position ids for some videos.
 IS_OLDEST = transformers.__version__.startswith("5.17.")
 NAMES = [*GRIDDED, "llava", "gemma3", "internvl"]
@@ -150,8 +152,8 @@ def test_trains_in_one_graph_under_every_option(name, device):
     assert_has_our_ops(name, code)
     assert "mmops.linear_cross_entropy" in code
     assert_masks_are_aligned(counter.graphs[-1])
-    # On a GPU, torch 2.11's Inductor would fail without these.
-    assert ("mmops.layer_norm" in code) == (name == ERNIE)
+    # On a GPU, Inductor would compile again or fail without these.
+    assert "functional.layer_norm" not in code and ("mmops.layer_norm" in code) == (name != "qwen2_5_vl")
     if name == "internvl":
         assert re.search(rf'pixel_values_: "\w+\[s\d+, \w+, {4 * PATCH}, {4 * PATCH}\]', code)
 
@@ -231,7 +233,9 @@ def rows_for_inductor(name):
 def test_trains_under_inductor(for_inductor, device):
     stock, patched = (model.train() for model in models(for_inductor, device, **BOTH))
     call, _ = compiled_whole(patched, "inductor")
-    for rows in rows_for_inductor(for_inductor):
+    batches_of_rows = rows_for_inductor(for_inductor)
+    large = [*batches_of_rows[0], *LARGE[for_inductor in GRIDDED]]
+    for rows in *batches_of_rows, *[large] * (device == "cuda"):
         batch = batch_of(for_inductor, rows, device) | {"use_cache": False}
         ours, loss = call(**batch).loss, stock(**in_float32(batch)).loss
         assert_agree(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss), device)

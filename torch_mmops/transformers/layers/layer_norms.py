@@ -17,8 +17,22 @@ def _is_plain(norm: Any, x: Tensor) -> bool:
     return not x.is_nested and x.shape[-1:] == norm.normalized_shape and not modules.is_distributed(x)
 
 
+def _is_left_to_inductor(norm: Any) -> bool:
+    """Whether a graph keeps torch's op, which Inductor fuses with its neighbours.
+
+    It does unless the norm learns. To sum the weight's gradient, Inductor compiles again when a batch passes
+    a certain number of rows, and in torch 2.11 it fails if that number comes from the device.
+    """
+    if not modes.is_compiled():
+        return False
+    learns = any(tensor is not None and tensor.requires_grad for tensor in (norm.weight, norm.bias))
+    return not (learns and torch.is_grad_enabled())
+
+
 def _arguments(norm: Any, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> fusing.Norm | None:
     """Returns those of our op, if it takes `x` and the module's tensors are in these dtypes."""
+    if _is_left_to_inductor(norm):
+        return None
     weight, bias = modules.tensor(norm, "weight"), modules.tensor(norm, "bias")
     for tensor in weight, bias:
         if tensor is not None and (tensor.dtype not in dtypes or modules.is_distributed(tensor)):
@@ -34,6 +48,8 @@ def is_widened(x: Tensor) -> bool:
 def _forward(stock: Method, norm: Any, /, input: Tensor) -> Tensor:
     if found := _norm_of(norm, input):
         return mm.layer_norm(input, found.weight, found.bias, found.eps)
+    if _is_left_to_inductor(norm):
+        return stock(norm, input)  # nothing is lost, so nothing is counted
     if is_widened(input) and _is_plain(norm, input):
         weight, bias = (None if tensor is None else tensor.float() for tensor in (norm.weight, norm.bias))
         return mm.layer_norm(input.float(), weight, bias, norm.eps)
@@ -56,19 +72,9 @@ def layer_norm() -> Patch:
         KIND,
         wraps={"forward": _forward},
         special_methods={"_mmops_norm_of": _norm_of, "_mmops_rounded": _rounded},
-        modes=modes.UNTRACED,  # Inductor has a fused one, and a trace need not depend on us for it
+        modes=modes.UNTRACED | {modes.COMPILED},  # a trace need not depend on us for it
         replaces=("forward",),
     )
-
-
-@recipe
-def in_graphs() -> Patch:
-    """For a norm whose count of rows a graph reads from the device.
-
-    In torch 2.11, Inductor fails to compile the backward of its own for a GPU.
-    """
-    wraps: dict[str, Method] = {"forward": _forward}
-    return Patch(None, wraps=wraps, needed_by=(KIND,), modes=modes.UNDER_COMPILER, replaces=("forward",))
 
 
 def fits(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torch_mmops.transformers.core import guards, hooks, modules, source
+from torch_mmops.transformers.core import guards, hooks, modes, modules, source
 from torch_mmops.transformers.core.patch import Unfit
 from torch_mmops.transformers.layers import fusing, layer_norms, lora
 
@@ -73,9 +73,17 @@ def _layers_given(forward: Any, keyword: str | None) -> tuple[str, ...]:
     return tuple(layers)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _untraced_layers_given(forward: Any, keyword: str | None) -> tuple[str, ...]:
+    """Dynamo would trace through the cache, and then stop at the reading of source."""
+    return _layers_given(forward, keyword)
+
+
 def _rounds_its_input(layer: Any, x: Tensor) -> bool:
-    with suppress(Unfit):
-        return hooks.is_plain_linear(layer) or hooks.is_plain_linear(lora.parts_of(layer, x)[0])
+    if hooks.is_plain_linear(layer):
+        return True
+    with suppress(Unfit):  # a compiled call keeps PEFT's code
+        return not modes.is_compiled() and hooks.is_plain_linear(lora.parts_of(layer, x)[0])
     return False
 
 
@@ -84,7 +92,7 @@ def _only_projects(part: Any, keyword: str | None, x: Tensor) -> bool:
     is_own = cls.forward is getattr(cls, "_mmops_subclass", modules.own_class(part)).forward
     if not is_own or cls.__call__ is not nn.Module.__call__ or hooks.is_watched(part):
         return False
-    layers = _layers_given(modules.own_class(part).forward, keyword)
+    layers = _untraced_layers_given(modules.own_class(part).forward, keyword)
     return bool(layers) and all(_rounds_its_input(part._modules.get(name), x) for name in layers)
 
 

@@ -7,7 +7,6 @@ import torch_mmops as mm
 from torch_mmops._sizes import read_total
 from torch_mmops.transformers.core import modes, modules, source
 from torch_mmops.transformers.core.patch import Found, Method, Patch, Unfit, recipe
-from torch_mmops.transformers.layers import layer_norms
 from torch_mmops.transformers.multimodal import towers
 from torch_mmops.transformers.proof import runner, stubs, twins
 
@@ -58,4 +57,3 @@ def recognise(module: nn.Module) -> Found:
     own = modules.own_class(module)
     if hasattr(own, _METHOD) and source.method_parameters(own, _METHOD) == ["hidden_states", "grid_thw"]:
         yield module, _prove(module)
-        yield from ((part, layer_norms.in_graphs()) for part in module.modules() if layer_norms.fits(part))
