@@ -73,7 +73,8 @@ def patch(
         skip_logits: in training mode with `labels`, the loss is computed from the labelled rows alone, and
             `logits` is None. So it is when `Trainer` evaluates for the loss alone.
         cuda_graphs: on a GPU, the layers of the tower and of the language model replay CUDA graphs, in
-            training and in prefill. It needs `skip_padding`, and changes no result.
+            training and in prefill. It needs `skip_padding`, and changes no result, except that
+            dropout draws other masks.
 
     Raises:
         ValueError: if there is nothing in `module` that can be patched, or it cannot honour an option.
