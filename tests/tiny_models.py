@@ -188,6 +188,13 @@ def with_lora(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(**config | options))
 
 
+def blocks_of(model):
+    """Those of its tower."""
+    return [
+        module for module in model.modules() if hasattr(module, "norm2") or hasattr(module, "layer_norm2")
+    ]
+
+
 def banks_of(model):
     return [module for name, module in model.named_modules() if name.endswith(".experts")]
 

@@ -126,7 +126,7 @@ def test_a_towers_last_product_adds_into_its_stream_with_its_bias(name, watched,
     results = []
     for model in models_of(name, device):
         torch.manual_seed(0)
-        blocks = [m for m in model.modules() if hasattr(m, "norm2") or hasattr(m, "layer_norm2")]
+        blocks = tiny_models.blocks_of(model)
         for block in blocks:
             first, second = (part for part in block.mlp.children() if isinstance(part, nn.Linear))
             nn.init.normal_(second.bias)

@@ -341,7 +341,7 @@ def widening(device, monkeypatch, request):
 def test_under_autocast_a_layer_norm_that_only_projections_read_stays_narrow(name, case, widening):
     batch, results, given = tiny_models.batch(name, widening, torch.bfloat16, video=False), [], []
     for model in stock_and_patched(name, widening, torch.bfloat16):
-        mlp = next(m.mlp for m in model.modules() if hasattr(m, "norm2") or hasattr(m, "layer_norm2"))
+        mlp = tiny_models.blocks_of(model)[0].mlp
         if "hooked" in case:
             part = mlp if "mlp" in case else next(m for m in mlp.children() if isinstance(m, nn.Linear))
             part.register_forward_pre_hook(lambda _, args: given.append(args[0].dtype))
@@ -364,7 +364,7 @@ def test_under_autocast_a_compiled_layer_norm_is_ours_if_it_learns(name, case, w
     batch, results, graphs = tiny_models.batch(name, widening, torch.bfloat16, video=False), [], []
     stock, patched = stock_and_patched(name, widening, torch.bfloat16)
     for model in stock, patched:
-        block = next(m for m in model.modules() if hasattr(m, "norm2") or hasattr(m, "layer_norm2"))
+        block = tiny_models.blocks_of(model)[0]
         norms = nn.ModuleList(part for part in block.children() if isinstance(part, nn.LayerNorm))
         if case == "lora":
             tiny_models.with_lora(model, lora_alpha=0.1, target_modules="all-linear", target_parameters=None)

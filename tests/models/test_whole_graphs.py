@@ -38,8 +38,6 @@ WITH_VIDEOS = [
     [*rows, [4], [1, *[video(2, 4, 2 + 2 * i), 2] * (5 - i), video(4, 2, 4), 1]]
     for i, rows in enumerate(ROWS)
 ]
-# Past each number of rows at which Inductor would choose other kernels for a GPU, in a tower of width 16.
-LARGE = {True: [[2, image(32, 32), 3]] * 330, False: [[2, *[image(4, 4)] * 8, 3]] * 2600}  # by "takes grids"
 # Later releases checkpoint in a way that cannot be traced, and keep stock's position ids for some videos.
 IS_OLDEST = transformers.__version__.startswith("5.17.")
 NAMES = [*GRIDDED, "llava", "gemma3", "internvl"]
@@ -230,12 +228,18 @@ def rows_for_inductor(name):
     return WITH_VIDEOS if name == "qwen3_vl" or (name == ERNIE and IS_OLDEST) else ROWS
 
 
+def many_rows(name):
+    """In a tower of width 16, these pass each size at which Inductor would choose other kernels for a GPU."""
+    return [[2, image(32, 32), 3]] * 330 if name in GRIDDED else [[2, *[image(4, 4)] * 8, 3]] * 2600
+
+
 def test_trains_under_inductor(for_inductor, device):
     stock, patched = (model.train() for model in models(for_inductor, device, **BOTH))
     call, _ = compiled_whole(patched, "inductor")
     batches_of_rows = rows_for_inductor(for_inductor)
-    large = [*batches_of_rows[0], *LARGE[for_inductor in GRIDDED]]
-    for rows in *batches_of_rows, *[large] * (device == "cuda"):
+    if device == "cuda":
+        batches_of_rows = [*batches_of_rows, batches_of_rows[0] + many_rows(for_inductor)]
+    for rows in batches_of_rows:
         batch = batch_of(for_inductor, rows, device) | {"use_cache": False}
         ours, loss = call(**batch).loss, stock(**in_float32(batch)).loss
         assert_agree(with_gradients(patched, ours, ours), with_gradients(stock, loss, loss), device)
